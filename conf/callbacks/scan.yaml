@@ -1,0 +1,9 @@
+defaults: [default, _self_]
+
+scan:
+  _target_: lightning_geom.BoundaryScan
+  layer: null
+  every_n_epochs: null
+  max_memory_gib: 4.0
+  dirpath: ${callbacks.geometry.dirpath}
+  seed: ${seed}

@@ -1,0 +1,2 @@
+name: he
+_target_: lightning_geom.experiments.initialisation.he

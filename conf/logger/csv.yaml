@@ -1,0 +1,1 @@
+_target_: lightning_geom.experiments.loggers.csv_logger

@@ -1,0 +1,48 @@
+"""What each layer of a network does to the geometry of its data, while it trains."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_geom import functional, metrics, reporting, theory
+    from lightning_geom._errors import GeometryWarning
+    from lightning_geom.callbacks.monitor import GeometryMonitor
+    from lightning_geom.callbacks.scan import BoundaryScan
+    from lightning_geom.measurement.snapshot import Snapshot
+    from lightning_geom.measurement.standalone import measure
+    from lightning_geom.probing.weights import init_gaussian
+
+__all__ = [
+    "BoundaryScan",
+    "GeometryMonitor",
+    "GeometryWarning",
+    "Snapshot",
+    "functional",
+    "init_gaussian",
+    "measure",
+    "metrics",
+    "reporting",
+    "theory",
+]
+
+_HOMES = {
+    "BoundaryScan": "callbacks.scan",
+    "GeometryMonitor": "callbacks.monitor",
+    "GeometryWarning": "_errors",
+    "Snapshot": "measurement.snapshot",
+    "init_gaussian": "probing.weights",
+    "measure": "measurement.standalone",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, because importing Lightning or torchmetrics also loads pyplot and torchvision.
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,112 @@
+"""What both callbacks promise: they refuse what they cannot serve, and a fault never stops training."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning
+from lightning.pytorch import Callback, Trainer
+from typing_extensions import override
+
+from lightning_geom._errors import GeometryWarning, ProbeError, describe
+from lightning_geom.callbacks.runtime import TrainerRuntime, check_strategy
+from lightning_geom.measurement.options import PassOptions
+from lightning_geom.reporting.sinks import Sink, open_sink
+
+
+def _log_folder(trainer: Trainer) -> tuple[str, str]:
+    """The folder in which Lightning keeps this run's checkpoints, and the run's name."""
+    logger = trainer.logger
+    if logger is None:
+        return trainer.default_root_dir, "run"
+    title = getattr(logger.experiment, "name", None)  # For W&B this starts the run, which sets its version.
+    version = f"version_{logger.version}" if isinstance(logger.version, int) else logger.version or ""
+    parts = [logger.save_dir or trainer.default_root_dir, logger.name or "", version]
+    name = title if isinstance(title, str) else "/".join(filter(None, parts[1:]))
+    return logger.log_dir or "/".join(map(str, filter(None, parts))), name or "run"
+
+
+class GuardedCallback(Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+    """A callback for the Trainers of both `lightning.pytorch` and `pytorch_lightning`."""
+
+    def __init__(self, options: PassOptions, dirpath: str | PathLike[str] | None, strict: bool, report: bool) -> None:
+        self._pass_options = options
+        self._given_dirpath = None if dirpath is None else Path(dirpath).expanduser()
+        self._dirpath = self._given_dirpath
+        self._name = "run"
+        self._strict, self._writes_report = strict, report
+        self._number = 0  # Among the Trainer's callbacks of this kind, from 1.
+        self._warned: set[str] = set()
+        self._speaks = True
+
+    @property
+    def dirpath(self) -> Path | None:
+        """Where the outputs go. Without the argument, it is None until the run starts."""
+        return self._dirpath
+
+    @property
+    def _suffix(self) -> str:
+        return "" if self._number <= 1 else f"-{self._number}"
+
+    def _peers(self, trainer: Trainer, kind: type) -> list[Any]:
+        return [callback for callback in trainer.callbacks if isinstance(callback, kind)]  # type: ignore[attr-defined]
+
+    @override
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        kind = next(cls for cls in type(self).__mro__ if GuardedCallback in cls.__bases__)
+        self._number = 1 + self._peers(trainer, kind).index(self)
+        self._speaks = trainer.is_global_zero
+        check_strategy(trainer, type(self).__name__)
+
+    @override
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        self._check_model(trainer)
+
+    def _check_model(self, trainer: Trainer) -> None:
+        # Only now has `configure_model` built and sharded the modules.
+        check_strategy(trainer, type(self).__name__)
+        self._pass_options.check_model(trainer.lightning_module)
+
+    def _locate(self, trainer: Trainer) -> None:
+        """Settle `dirpath`. Only the writing rank asks, since loggers answer properly there alone."""
+        self._dirpath = self._given_dirpath
+        if trainer.fast_dev_run:  # type: ignore[attr-defined]
+            return
+        with self._tolerating("Finding the log folder"):
+            folder, self._name = _log_folder(trainer)
+            if self._dirpath is None:
+                if "://" in str(folder):
+                    raise ProbeError(f"{folder} is not on a local disk, so no files are written. Set `dirpath`.")
+                self._dirpath = Path(folder).absolute() / f"geometry{self._suffix}"
+
+    def _sinks(self, trainer: Trainer) -> list[Sink]:
+        return [open_sink(logger, f"geometry{self._suffix}") for logger in trainer.loggers]
+
+    def _fault(self, what: str, error: Exception | None) -> None:
+        """Warn once for each kind of fault, or raise if strict."""
+        if self._strict:
+            raise error or ProbeError(what)
+        cause = "" if error is None else describe(error)
+        kind = what.partition(":")[0] + re.sub(r"[\d.]+", "", cause)[:40]
+        if self._speaks and kind not in self._warned:
+            self._warned.add(kind)
+            text = ": ".join(filter(None, (type(self).__name__, what, cause))).rstrip(".")
+            warnings.warn(f"{text}. Training goes on; `strict=True` raises instead.", GeometryWarning, stacklevel=2)
+
+    @contextmanager
+    def _tolerating(self, action: str) -> Iterator[None]:
+        """For work that one rank does alone."""
+        try:
+            yield
+        except Exception as error:
+            self._fault(f"{action} failed", error)
+
+    @contextmanager
+    def _on_all_ranks(self, trainer: Trainer, action: str) -> Iterator[TrainerRuntime]:
+        runtime = TrainerRuntime(trainer)
+        with self._tolerating(action), runtime.together():
+            yield runtime

@@ -1,0 +1,42 @@
+"""Every use of Lightning's private members. `tests/test_lightning_internals.py` pins them."""
+
+import time
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+
+def logger_step(trainer: Trainer, after_batch: bool) -> int:
+    """The number of updates so far on the loggers' axis, where the loss of the current weights will be drawn."""
+    loop = trainer.fit_loop.epoch_loop
+    # Lightning counts a batch only after its hooks and its validation.
+    return loop._batches_that_stepped + (after_batch and not loop._should_accumulate())
+
+
+def validation_loaders(trainer: Trainer) -> Any:
+    """The validation loaders during `fit`, also before Lightning has asked for them."""
+    loaders = trainer.val_dataloaders
+    return trainer.fit_loop.epoch_loop.val_loop._data_source.dataloader() if loaders is None else loaders
+
+
+def before_transfer(module: Any, batch: Any) -> Any:
+    """Run `on_before_batch_transfer`, of the DataModule if it has one."""
+    return module._on_before_batch_transfer(batch, dataloader_idx=0)
+
+
+def checks_by_batch(callback: Any) -> bool:
+    """Whether `callback` is a `ModelCheckpoint` that saves by steps or by time."""
+    return bool(getattr(callback, "_every_n_train_steps", 0) or getattr(callback, "_train_time_interval", None))
+
+
+def checks_this_batch(callback: Any, trainer: Trainer) -> bool:
+    if callback._every_n_train_steps:
+        return bool(trainer.global_step % callback._every_n_train_steps == 0)
+    # A moment early, since the checkpoint reads the clock after us.
+    waited = time.monotonic() + 0.25 - (callback._last_time_checked or time.monotonic())
+    return bool(trainer.strategy.broadcast(waited >= callback._train_time_interval.total_seconds()))
+
+
+def is_spawned(trainer: Trainer) -> bool:
+    """Whether this process works on a copy of the callbacks, as under `ddp_spawn` and `ddp_notebook`."""
+    return type(trainer.strategy.launcher).__name__ == "_MultiProcessingLauncher"

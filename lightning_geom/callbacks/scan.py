@@ -1,0 +1,139 @@
+"""`BoundaryScan`."""
+
+from os import PathLike
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_info
+from typing_extensions import override
+
+from lightning_geom._errors import ProbeError
+from lightning_geom.callbacks.base import GuardedCallback
+from lightning_geom.callbacks.feed import flat_loaders, is_indexable
+from lightning_geom.callbacks.schedule import Moment, Schedule
+from lightning_geom.measurement import options as defaults
+from lightning_geom.measurement.options import PassOptions, reject_unknown
+from lightning_geom.measurement.scanning import scan
+from lightning_geom.probing.calling import ForwardFn
+from lightning_geom.probing.labels import LabelFn
+from lightning_geom.probing.pooling import Pooling
+from lightning_geom.reporting.files import set_aside
+from lightning_geom.reporting.hardest import hardest_samples, write_boundary_points
+from lightning_geom.reporting.html import write_report
+from lightning_geom.reporting.stored import REPORT, SCAN_FILES, write_hardest
+
+
+class BoundaryScan(GuardedCallback):
+    """Ranks every sample of a data set by how deep among other classes it lies, at one layer.
+
+    It writes `boundary_points.csv`, hardest first, and shows the hardest samples in W&B and in the report.
+
+    Args:
+        layer: One layer's name. By default, the features that the head reads.
+        data: A batch, map-style Dataset or DataLoader. By default, the training data.
+        every_n_epochs: Also scan on this schedule, and not only at the end of training.
+
+    The other arguments are those of `GeometryMonitor`.
+    """
+
+    def __init__(
+        self,
+        *,
+        layer: str | None = None,
+        data: Any = None,
+        every_n_epochs: int | None = None,
+        forward_fn: ForwardFn | None = None,
+        label_fn: LabelFn | None = None,
+        pooling: Pooling = None,
+        max_features: int | None = defaults.MAX_FEATURES,
+        max_memory_gib: float = defaults.MAX_MEMORY_GIB,
+        dirpath: str | PathLike[str] | None = None,
+        report: bool = True,
+        strict: bool = False,
+        seed: int = 0,
+        **unknown: Any,
+    ) -> None:
+        reject_unknown(BoundaryScan, unknown)
+        if layer is not None and (not isinstance(layer, str) or set(layer) & set("*?")):
+            raise ValueError(f"`layer` must be one layer's name or None, got {layer!r}.")
+        options = PassOptions(
+            layers=layer,
+            forward_fn=forward_fn,
+            label_fn=label_fn,
+            pooling=pooling,
+            max_features=max_features,
+            max_memory_gib=max_memory_gib,
+            seed=seed,
+        )
+        super().__init__(options, dirpath, strict, report)
+        self._data, self._schedule = data, Schedule(every_n_epochs, None)
+        self._moment = Moment(0, 0, 0)
+        self._scanned: int | None = None
+        self._has_trained = False
+
+    @override
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._has_trained = True
+        self._begin(trainer)
+        # Say now, and not after a week, if the data cannot be scanned.
+        with self._on_all_ranks(trainer, "Scanning"):
+            self._dataset(trainer)
+
+    @override
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._moment = Moment.of(trainer, after_batch=True)
+
+    @override
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._schedule.due(self._moment, epoch_ends=True):
+            self._scan(trainer)
+
+    @override
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._scan(trainer)
+
+    @override
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.state.fn != "fit" and not self._has_trained and self._data is not None:
+            self._check_model(trainer)
+            self._begin(trainer)
+            self._scan(trainer)
+
+    on_test_end = on_validation_end
+
+    def _begin(self, trainer: Trainer) -> None:
+        self._moment, self._scanned = Moment.of(trainer), None
+        with self._on_all_ranks(trainer, "Preparing the outputs") as runtime:
+            if trainer.is_global_zero:
+                self._locate(trainer)
+                if self._dirpath is not None:
+                    set_aside(self._dirpath, [self._dirpath / name for name in SCAN_FILES])
+            self._dirpath = runtime.broadcast(self._dirpath)
+
+    def _dataset(self, trainer: Trainer) -> Any:
+        if self._data is not None:
+            return self._data
+        loaders = flat_loaders(trainer.train_dataloader)
+        if len(loaders) != 1 or not is_indexable(loaders[0]):
+            raise ProbeError("The training data is not one DataLoader over a map-style data set. Pass one as `data`.")
+        return loaders[0]
+
+    def _scan(self, trainer: Trainer) -> None:
+        if self._scanned == self._moment.step:
+            return
+        self._scanned = self._moment.step
+        with self._on_all_ranks(trainer, "Scanning") as runtime:
+            found = scan(runtime, self._dataset(trainer), self._pass_options)
+            if not trainer.is_global_zero:
+                return
+            rank_zero_info(f"{type(self).__name__} ranked {len(found.classes)} samples at {found.layer}")
+            hardest = hardest_samples(found, self._moment.step)
+            if self._dirpath is not None:
+                with self._tolerating(f"Writing to {self._dirpath}"):
+                    write_boundary_points(self._dirpath, found)
+                    write_hardest(self._dirpath, hardest)
+                    if self._writes_report:
+                        write_report(self._dirpath, path=self._dirpath / REPORT)
+            for sink in self._sinks(trainer):
+                with self._tolerating(f"Logging to {type(sink.logger).__name__}"):
+                    sink.hardest(hardest, self._moment.logger_step)

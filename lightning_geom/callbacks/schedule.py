@@ -1,0 +1,62 @@
+"""When to measure."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_geom.callbacks import internals
+from lightning_geom.measurement.options import check_count
+
+KEY_PREFIX = "geom_"
+
+
+@dataclass(frozen=True)
+class Moment:
+    step: int
+    epoch: int
+    logger_step: int
+
+    @classmethod
+    def of(cls, trainer: Trainer, after_batch: bool = False) -> "Moment":
+        return cls(trainer.global_step, trainer.current_epoch, internals.logger_step(trainer, after_batch))
+
+
+def ends_epoch(trainer: Trainer, batch_idx: int) -> bool:
+    return trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
+
+
+class Schedule:
+    def __init__(self, every_n_epochs: int | None, every_n_steps: int | None) -> None:
+        check_count("every_n_epochs", every_n_epochs, 1, optional=True)
+        check_count("every_n_steps", every_n_steps, 1, optional=True)
+        self.every_n_epochs, self.every_n_steps = every_n_epochs, every_n_steps
+        self.last_step = 0
+
+    def due(self, moment: Moment, epoch_ends: bool) -> bool:
+        # Not a remainder: the step jumps with several optimisers, and repeats under accumulation.
+        if self.every_n_steps and moment.step - self.last_step >= self.every_n_steps:
+            self.last_step = moment.step
+            return True
+        return bool(epoch_ends and self.every_n_epochs and (moment.epoch + 1) % self.every_n_epochs == 0)
+
+
+class Watchers:
+    """The checkpoints, early stoppers and plateau schedulers that act on one of our keys."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.modes: dict[str, str] = {}
+        self._by_batch: list[Any] = []
+        self.by_epoch = False
+        for watcher in [*trainer.callbacks, *trainer.lr_scheduler_configs]:  # type: ignore[attr-defined]
+            key = getattr(watcher, "monitor", None)
+            if isinstance(key, str) and key.startswith(KEY_PREFIX):
+                self.modes[key] = getattr(getattr(watcher, "scheduler", watcher), "mode", "min")
+                if internals.checks_by_batch(watcher):
+                    self._by_batch.append(watcher)
+                else:
+                    self.by_epoch = True
+
+    def check_now(self, trainer: Trainer, epoch_ends: bool) -> bool:
+        answers = [internals.checks_this_batch(watcher, trainer) for watcher in self._by_batch]
+        return any(answers) or (epoch_ends and self.by_epoch)

@@ -1,0 +1,187 @@
+"""One job: a config turned into data, a model and a Trainer, and then run."""
+
+import logging
+import os
+import warnings
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from hydra.utils import instantiate
+from lightning.pytorch import Callback, Trainer, seed_everything
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities.warnings import PossibleUserWarning
+from omegaconf import DictConfig, OmegaConf
+
+from lightning_geom import GeometryMonitor
+from lightning_geom.experiments import loggers
+from lightning_geom.experiments.classifier import Classifier
+from lightning_geom.experiments.datamodule import Data
+from lightning_geom.experiments.datasets import MissingData, digits, load_splits
+from lightning_geom.experiments.errors import UsageError, reading_options
+from lightning_geom.experiments.initialisation import checkpoint, read_checkpoint
+from lightning_geom.experiments.summary import print_layers
+
+log = logging.getLogger("lightning_geom")
+
+# The processes that DDP starts run the command again, and must end up with the same data.
+_FALLBACK_VARIABLE = "LIGHTNING_GEOM_USES_DIGITS"
+_MODEL_FACTS = ("name", "input_size", "normalize", "default_data", "epochs", "lr", "layers", "pretrained")
+
+
+def _call(node: Any, *args: Any, without: Sequence[str] = (), **kwargs: Any) -> Any:
+    options: Any = OmegaConf.to_container(node, resolve=True)
+    return instantiate({k: v for k, v in options.items() if k not in without}, *args, _convert_="all", **kwargs)
+
+
+def _is_first_process() -> bool:
+    return bool(rank_zero_only.rank == 0)  # type: ignore[attr-defined]
+
+
+class Job:
+    """Each part is built on first use, so that a study pays only for what it needs."""
+
+    def __init__(self, config: DictConfig, folder: Path) -> None:
+        self.config, self.folder = config, folder
+        self.notice: str | None = None
+        self.outputs: dict[str, Any] = {}
+
+    @cached_property
+    def data(self) -> Data:
+        config, model = self.config.data, self.config.model
+        automatic = config.name == "auto"
+        with reading_options("data"):
+            try:
+                if automatic and not _is_first_process() and _FALLBACK_VARIABLE in os.environ:
+                    raise MissingData
+                splits = load_splits(
+                    model.default_data if automatic else config.name, config, model.input_size, self.config.seed
+                )
+            except MissingData as error:
+                if not automatic:
+                    raise
+                splits, os.environ[_FALLBACK_VARIABLE] = digits(), "1"
+                self.notice = f"Using the digits instead of {model.default_data}. {error}"
+                rank_zero_only(log.warning)(self.notice)
+            if automatic:
+                config.name = splits.name
+            options = {key: config[key] for key in ("batch_size", "num_workers", "mirror", "limit")}
+            return Data(splits, model.input_size, model.normalize, **options)
+
+    def model(self, init: Any = None) -> Classifier:
+        """A new model, with the weights that `init` gives: by default the config's."""
+        config, data = self.config, self.data
+        seed_everything(config.seed, workers=True, verbose=False)
+        with reading_options("model"):
+            network = _call(config.model, without=_MODEL_FACTS, shape=data.shape, classes=data.classes)
+        with reading_options("init"):
+            _call(OmegaConf.create(init) if init else config.init, network, without=["name"])
+        with reading_options("optimizer"):
+            optimizer = _call(config.optimizer, without=["one_cycle"], _partial_=True)
+            optimizer([torch.zeros(1)])  # Bad options show here, and not in the middle of `fit`.
+        return Classifier(network, optimizer, config.optimizer.one_cycle)
+
+    def callbacks(self) -> list[Callback]:
+        with reading_options("callbacks"):
+            return [_call(node) for node in self.config.callbacks.values() if node is not None]
+
+    def trainer(self, callbacks: list[Callback], logged: bool = True, **changes: Any) -> Trainer:
+        with reading_options("trainer"):
+            options = _call(self.config.trainer) | changes
+            saves = any(hasattr(callback, "best_model_path") for callback in callbacks)
+            trainer = Trainer(
+                **{"default_root_dir": self.folder, "enable_checkpointing": saves, **options},
+                callbacks=callbacks,
+                logger=False,
+            )
+        if trainer.strategy.launcher is not None and HydraConfig.initialized():
+            if HydraConfig.get().mode == RunMode.MULTIRUN or self.config.study:
+                raise UsageError(
+                    "Sweeps (-m) and experiments cannot use several processes, because each would run all the jobs "
+                    "again. Use trainer=gpu or trainer=cpu, or start one command for each setting."
+                )
+        if logged:
+            trainer.logger = self.logger
+        return trainer
+
+    @cached_property
+    def name(self) -> str:
+        config = self.config
+        if config.study and "data" not in vars(self):
+            return str(config.name or "study")
+        return f"{config.name or config.model.name}-{self.data.splits.name}" + f"-{config.init.name}" * (
+            not config.name
+        )
+
+    @cached_property
+    def logger(self) -> Logger:
+        """Starts the run, and saves the config that it really uses."""
+        name, config = self.name, OmegaConf.to_container(self.config, resolve=True)
+        with reading_options("logger"):
+            logger: Logger = _call(self.config.logger, folder=self.folder, name=name)
+        if _is_first_process():
+            OmegaConf.save(OmegaConf.create(config), self.folder / "config.yaml")
+            logger.log_hyperparams(config)  # type: ignore[arg-type]
+        return logger
+
+    def run(self, model: Classifier, callbacks: list[Callback]) -> Trainer:
+        """Train `model`, or only measure it with `train=false`."""
+        config = self.config
+        if config.resume is not None:
+            with reading_options("resume"):
+                checkpoint(model, config.resume)
+                if "optimizer_states" not in read_checkpoint(config.resume):
+                    raise ValueError(f"{config.resume} holds weights alone. Use init=checkpoint init.path=FILE.")
+        trainer = self.trainer(callbacks)
+        if config.train and trainer.max_epochs != 0:
+            trainer.fit(model, self.data, ckpt_path=config.resume, weights_only=True)
+        else:
+            trainer.validate(model, self.data, verbose=False)
+        monitor = next((callback for callback in callbacks if isinstance(callback, GeometryMonitor)), None)
+        if trainer.is_global_zero and monitor is not None and monitor.history:
+            print_layers(monitor.history)
+        accuracy = trainer.callback_metrics.get("val/accuracy")
+        self.outputs["accuracy"] = accuracy is not None and f"{float(accuracy):.2%} on held-out {self.data.splits.name}"
+        self.outputs["checkpoint"] = getattr(trainer.checkpoint_callback, "best_model_path", None)
+        for file in ("report.html", "scalars.csv", "boundary_points.csv"):
+            if monitor is not None and monitor.dirpath is not None and (monitor.dirpath / file).exists():
+                self.outputs[file.partition(".")[0].replace("_", " ")] = monitor.dirpath / file
+        return trainer
+
+
+def _quieten() -> None:
+    """Hide advice that a user of this application cannot act on."""
+    warnings.filterwarnings("ignore", ".*does not have many workers", PossibleUserWarning)
+    warnings.filterwarnings("ignore", ".*smaller than the logging interval", PossibleUserWarning)
+    warnings.filterwarnings("ignore", ".*isinstance.treespec, LeafSpec")
+
+
+def run_job(config: DictConfig) -> None:
+    _quieten()
+    job = Job(config, Path(HydraConfig.get().runtime.output_dir))
+    failed = True
+    try:
+        with reading_options("seed"):
+            seed_everything(config.seed, workers=True, verbose=False)
+        if config.study:
+            with reading_options("study"):
+                study = _call(config.study, _partial_=True)
+            study(job)
+        else:
+            callbacks = job.callbacks()
+            job.run(job.model(), callbacks)
+        failed = False
+    finally:
+        if "logger" in vars(job):
+            job.outputs["curves"] = loggers.close(job.logger, failed)
+    if _is_first_process():
+        for label, value in {"run": job.name, "folder": job.folder, **job.outputs}.items():
+            if value:
+                print(f"{label + ':':<17}{value}")
+        if job.notice:
+            log.warning(job.notice)

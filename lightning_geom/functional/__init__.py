@@ -1,0 +1,27 @@
+"""The mathematics: tensors in, tensors out, on the tensors' own device. Nothing here is differentiable."""
+
+from lightning_geom.functional._boundary import BoundaryPoints, boundary_points
+from lightning_geom.functional._cloud import pairwise_angles, pairwise_distances
+from lightning_geom.functional._covering import covering_number
+from lightning_geom.functional._neighbours import boundary_scores, knn_accuracy
+from lightning_geom.functional._recovery import recover_input
+from lightning_geom.functional._spectrum import linear_cka, participation_ratio, rankme
+from lightning_geom.functional._tessellation import hamming_distortion, tessellation_cells
+from lightning_geom.functional._width import gaussian_mean_width
+
+__all__ = [
+    "BoundaryPoints",
+    "boundary_points",
+    "boundary_scores",
+    "covering_number",
+    "gaussian_mean_width",
+    "hamming_distortion",
+    "knn_accuracy",
+    "linear_cka",
+    "pairwise_angles",
+    "pairwise_distances",
+    "participation_ratio",
+    "rankme",
+    "recover_input",
+    "tessellation_cells",
+]

@@ -1,0 +1,72 @@
+"""Keeps the geometry out of reach of the reduced precision that training runs in."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor
+
+# Float64 temporaries of this many elements stay in a core's cache.
+_CACHE_ELEMENTS = 1 << 18
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Turn off autograd, autocast and bfloat16 CPU products. Also works as a decorator.
+
+    TF32 needs no switch, because `product_dtype` picks float64 on a GPU.
+    """
+    with ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        for device_type in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device_type):
+                stack.enter_context(torch.autocast(device_type, enabled=False))
+        matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+        if matmul.fp32_precision not in ("none", "ieee"):
+            stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+            matmul.fp32_precision = "ieee"
+        yield
+
+
+def as_rows(x: Tensor, name: str = "x") -> Tensor:
+    """View `x` as N x D in float32 or float64, one sample a row."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"`{name}` must be a tensor, got {type(x).__name__}. Use `torch.as_tensor`.")
+    if x.ndim < 2 or 0 in x.shape[1:] or x.is_complex():
+        raise ValueError(
+            f"`{name}` must be real, with shape (samples, features, ...), got {x.dtype} of shape {tuple(x.shape)}."
+        )
+    if x.device.type == "mps":  # It has no float64.
+        x = x.cpu()
+    return x.detach().flatten(1).to(torch.float64 if x.dtype == torch.float64 else torch.float32)
+
+
+def check_same_rows(x: Tensor, other: Tensor, name: str) -> None:
+    if other.ndim == 0 or len(other) != len(x):
+        raise ValueError(
+            f"`{name}` needs one row per sample: it has shape {tuple(other.shape)}, "
+            f"and the features have shape {tuple(x.shape)}."
+        )
+
+
+def product_dtype(rows: Tensor) -> torch.dtype:
+    """Float32 only where it saves time and is true float32: wide rows on a CPU."""
+    return rows.dtype if rows.device.type == "cpu" and rows.shape[1] > 32 else torch.float64
+
+
+def chunk_length(rows: Tensor) -> int:
+    """How many rows to convert to float64 at a time."""
+    elements = _CACHE_ELEMENTS if rows.device.type == "cpu" else 64 * _CACHE_ELEMENTS
+    return max(1, elements // rows.shape[1])
+
+
+def row_norms(rows: Tensor) -> Tensor:
+    """Float64 norms, without a float64 copy of all the rows."""
+    return torch.cat([torch.linalg.vector_norm(part.double(), dim=1) for part in rows.split(chunk_length(rows))])
+
+
+def seeded(*key: object) -> torch.Generator:
+    """A private generator. Hashing keeps it apart from data that a user drew with the same seed."""
+    digest = hashlib.blake2b(repr(key).encode(), digest_size=4).digest()
+    return torch.Generator().manual_seed(int.from_bytes(digest, "little"))

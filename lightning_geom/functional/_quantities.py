@@ -1,0 +1,113 @@
+"""The definitions of the distortion and boundary quantities."""
+
+import math
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from lightning_geom.functional._boundary import BoundaryPoints, Classes, find_boundary
+from lightning_geom.functional._cloud import SPACES, PointCloud, Space
+from lightning_geom.functional._pairs import Pairs
+from lightning_geom.functional._statistics import Findings, spearman
+
+_ANGLE_MAP_BINS = 24
+
+
+class Samples:
+    """What the layers of one probe have in common: its classes and its pairs."""
+
+    def __init__(self, count: int, codes: Tensor | None, device: torch.device, seed: int) -> None:
+        self.count, self.codes, self.device, self.seed = count, codes, device, seed
+        self.classes = None if codes is None else Classes(codes)
+
+    @cached_property
+    def pairs(self) -> Pairs:
+        return Pairs(self.count, self.codes, self.device, self.seed)
+
+
+class Geometry:
+    """The samples in one space. As a reference, it serves many layers from one computation."""
+
+    def __init__(self, cloud: PointCloud, samples: Samples) -> None:
+        self.cloud, self.samples = cloud, samples
+        self._pairs: dict[Space, Tensor] = {}
+        self._boundaries: dict[Space, BoundaryPoints] = {}
+
+    def pair_values(self, space: Space) -> Tensor:
+        if space not in self._pairs:
+            self._pairs[space] = self.samples.pairs.values(self.cloud, space)
+        return self._pairs[space]
+
+    def boundary(self, space: Space) -> BoundaryPoints:
+        assert self.samples.classes is not None
+        if space not in self._boundaries:
+            self._boundaries[space] = find_boundary(self.cloud, self.samples.classes, space)
+        return self._boundaries[space]
+
+
+def scale(layer: Geometry, reference: Geometry) -> Tensor:
+    """The mean squared distance is a fixed multiple of the squared radius, so this covers every pair."""
+    return (layer.cloud.radius / reference.cloud.radius).nan_to_num(math.nan, math.nan)
+
+
+def _compare_pairs(found: Findings, space: Space, after: Tensor, before: Tensor, intra: int | None) -> Tensor:
+    ratio, difference = after / before, after - before
+    parts = {"": slice(None)}
+    if intra is not None:
+        parts |= {"_intra": slice(intra), "_inter": slice(intra, None)}
+    for suffix, part in parts.items():
+        found.median(f"{space}_ratio{suffix}", ratio[part], draw=True)
+        found.mean(f"{space}_difference{suffix}", difference[part], draw=True)
+    return difference
+
+
+def euclidean_distortion(layer: Geometry, reference: Geometry) -> Findings:
+    gain = scale(layer, reference)
+    found = Findings({"scale": gain})
+    after, before = layer.pair_values("euclidean") / gain, reference.pair_values("euclidean")
+    logs = found.keep("euclidean_distortion", (after / before).log_())
+    found.scalars["euclidean_distortion"] = logs.std(correction=0) if len(logs) else gain.new_tensor(math.nan)
+    _compare_pairs(found, "euclidean", after, before, layer.samples.pairs.intra)
+    return found
+
+
+def _angle_map(after: Tensor, before: Tensor) -> Tensor:
+    """Rows of (mean angle before, mean angle after, its standard deviation), by bins of the angle before."""
+    low, high = before.aminmax()
+    before, after = before.cpu(), after.cpu()
+    bins = ((before - float(low)) * (_ANGLE_MAP_BINS / (float(high - low) * 1.001 + 1e-12))).long()
+    counts = bins.bincount()
+    x, y, squares = (bins.bincount(values) / counts for values in (before, after, after.square()))
+    return torch.stack([x, y, (squares - y.square()).clamp_(min=0).sqrt_()], 1)[counts > 0]
+
+
+def angle_distortion(layer: Geometry, reference: Geometry) -> Findings:
+    found, pairs = Findings(), layer.samples.pairs
+    after, before = layer.pair_values("angle"), reference.pair_values("angle")
+    difference = _compare_pairs(found, "angle", after, before, pairs.intra)
+    found.mean("angle_distortion", difference.abs())
+    usable = pairs.sample[difference[pairs.sample].isfinite()]
+    after, before = after[usable], before[usable]
+    found.scalars["angle_order"] = spearman(after, before)
+    found.skipped["angle_order"] = len(pairs.sample) - len(usable)
+    if len(usable):
+        found.angle_map = _angle_map(after, before)
+    return found
+
+
+def boundary_distances(layer: Geometry, reference: Geometry | None) -> Findings:
+    found = Findings()
+    for space in SPACES:
+        for side in ("farthest_intra", "closest_inter"):
+            name, after = f"{side}_{space}", getattr(layer.boundary(space), side)
+            found.mean(name, after)
+            if reference is not None:
+                before = getattr(reference.boundary(space), side)
+                if space == "euclidean":
+                    after = after / scale(layer, reference)
+                found.median(f"{name}_ratio", after / before, draw=True)
+                found.mean(f"{name}_difference", after - before, draw=True)
+    points = layer.boundary("euclidean")
+    found.median("boundary_margin", points.closest_inter / points.farthest_intra)
+    return found

@@ -1,0 +1,110 @@
+"""Quantities of the spectrum: effective dimension, effective rank and CKA."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from lightning_geom.functional._arithmetic import check_same_rows, full_precision
+from lightning_geom.functional._cloud import DENSE_ROWS, PointCloud
+
+
+class GramOnly:
+    """A dense cloud of which only the centred Gram matrix was kept. It is enough for CKA."""
+
+    def __init__(self, gram: Tensor) -> None:
+        self.gram = gram
+        self.spreads = gram.diagonal()
+
+    def __len__(self) -> int:
+        return len(self.gram)
+
+
+def _gram_product(a: PointCloud | GramOnly, b: PointCloud | GramOnly) -> Tensor:
+    """Frobenius product of two centred Gram matrices."""
+    if isinstance(a, GramOnly) or isinstance(b, GramOnly) or a.dense:
+        return a.gram.flatten() @ b.gram.flatten()
+    total = a.spreads.new_zeros(())
+    for x in a.centred.split(DENSE_ROWS, 1):
+        for y in b.centred.split(DENSE_ROWS, 1):
+            pieces = zip(x.split(DENSE_ROWS), y.split(DENSE_ROWS), strict=True)
+            cross = total.new_zeros(x.shape[1], y.shape[1])
+            for left, right in pieces:
+                cross.addmm_(left.double().T, right.double())
+            total += cross.square_().sum()
+    return total
+
+
+def _hsic(a: PointCloud | GramOnly, b: PointCloud | GramOnly) -> Tensor:
+    """The unbiased estimator of Song et al. (2012), times n (n - 3).
+
+    It zeroes both diagonals. Rows of a centred Gram matrix sum to 0, so what is left sums to minus the diagonal.
+    """
+    n, diagonals = len(a), a.spreads @ b.spreads
+    return _gram_product(a, b) - diagonals * n / (n - 2) + a.spreads.sum() * b.spreads.sum() / ((n - 1) * (n - 2))
+
+
+def cka(a: PointCloud, b: PointCloud | GramOnly) -> Tensor:
+    undefined = a.norms.new_tensor(math.nan)
+    if len(a) < 4:
+        return undefined
+    own = [_hsic(cloud, cloud) for cloud in (a, b)]
+    # A lone outlier or a regular simplex has no off-diagonal structure, and leaves only rounding error.
+    if any(value <= 1e-7 * cloud.spreads.square().sum() for value, cloud in zip(own, (a, b), strict=True)):
+        return undefined
+    return _hsic(a, b) / (own[0].sqrt() * own[1].sqrt())
+
+
+def effective_dimension(cloud: PointCloud) -> Tensor:
+    return cloud.spreads.sum().square() / _gram_product(cloud, cloud)
+
+
+def effective_rank(cloud: PointCloud) -> Tensor:
+    if len(cloud) == 0 or not cloud.finite:
+        return cloud.norms.new_tensor(math.nan)
+    # Not from the Gram matrix: square roots of its rounding-level eigenvalues would add rank.
+    tall = cloud.rows if len(cloud) >= cloud.rows.shape[1] else cloud.rows.T
+    values = torch.linalg.svdvals(tall.double())
+    return torch.special.entr(values / values.sum()).sum().exp()
+
+
+@full_precision()
+def participation_ratio(x: Tensor) -> Tensor:
+    """`(sum l)^2 / sum l^2` over the covariance eigenvalues: how many directions share the variance.
+
+    `x` has shape (N, ...). NaN if all rows are equal.
+
+    >>> participation_ratio(torch.tensor([[1.0, 0.0], [-1.0, 0.0], [0.0, 1.0], [0.0, -1.0]]))
+    tensor(2.)
+    """
+    cloud = PointCloud(x)
+    return effective_dimension(cloud).to(cloud.rows.dtype)
+
+
+@full_precision()
+def rankme(x: Tensor) -> Tensor:
+    """`exp` of the entropy of the singular values, normalised to sum to 1. Rows are not centred.
+
+    `x` has shape (N, ...). Equal rows give 1, and all zeros NaN.
+
+    >>> rankme(torch.eye(3))
+    tensor(3.)
+    """
+    cloud = PointCloud(x)
+    return effective_rank(cloud).to(cloud.rows.dtype)
+
+
+@full_precision()
+def linear_cka(x: Tensor, y: Tensor) -> Tensor:
+    """Unbiased linear centred kernel alignment of two representations of the same N samples.
+
+    It is 1 for a rotation with scaling, and near 0, on either side, for unrelated features.
+    NaN for fewer than four rows, or if either side is constant.
+
+    >>> x = torch.tensor([[0.0], [1.0], [3.0], [7.0], [8.0]])
+    >>> linear_cka(x, 5 - 2 * x)
+    tensor(1.)
+    """
+    a, b = PointCloud(x), PointCloud(y, "y")
+    check_same_rows(x, y, "y")
+    return cka(a, b).to(a.rows.dtype)

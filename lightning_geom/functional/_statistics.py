@@ -1,0 +1,84 @@
+"""Summaries of per-pair and per-sample values, in which NaN or infinity marks an undefined case."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+HISTOGRAM_BINS = 40
+_HISTOGRAM_VALUES = 1 << 16
+
+
+def defined(values: Tensor) -> Tensor:
+    # A finite sum shows that nothing is missing, at a tenth of the cost of a mask.
+    return values if math.isfinite(values.sum()) else values[values.isfinite()]
+
+
+def median(values: Tensor) -> Tensor:
+    """The usual median. `torch.median` takes the lower of the two middle values."""
+    count = len(values)
+    if count == 0:
+        return values.new_tensor(math.nan)
+    below = 0
+    if count > _HISTOGRAM_VALUES:
+        # Bracket the middle from a thinned copy, and sort only what lies inside the bracket.
+        thinned = values[:: count // 8192].sort().values
+        low, high = thinned[int(0.48 * len(thinned))], thinned[int(0.52 * len(thinned))]
+        above_low = values >= low
+        skipped, inside = count - int(above_low.count_nonzero()), values[above_low.logical_and_(values <= high)]
+        if skipped <= (count - 1) // 2 and count // 2 < skipped + len(inside):
+            values, below = inside, skipped
+    ordered = values.sort().values
+    return (ordered[(count - 1) // 2 - below] + ordered[count // 2 - below]) / 2
+
+
+def _ranks(values: Tensor) -> Tensor:
+    ordered, order = values.sort()
+    _, group, sizes = ordered.unique_consecutive(return_inverse=True, return_counts=True)
+    return torch.empty_like(values).scatter_(0, order, (sizes.cumsum(0) - sizes.double() / 2)[group])
+
+
+def spearman(a: Tensor, b: Tensor) -> Tensor:
+    """Rank correlation, with tied values sharing their mean rank."""
+    if len(a) < 2:
+        return a.new_tensor(math.nan)
+    x, y = (ranks - len(a) / 2 for ranks in (_ranks(a), _ranks(b)))
+    return x @ y / (x.norm() * y.norm())
+
+
+def histogram(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Counts and edges. The outer bins stretch to the extremes, so that outliers cannot squash the rest."""
+    values = values[:: -(-len(values) // _HISTOGRAM_VALUES)].cpu()
+    thinned = values[:: -(-len(values) // 2048)].sort().values
+    low, high = float(thinned[len(thinned) // 1000]), float(thinned[-1 - len(thinned) // 1000])
+    padding = max(0.0, 1e-3 * max(abs(low), abs(high), 1e-6) - (high - low)) / 2
+    low, high = low - padding, high + padding
+    bins = ((values - low) * (HISTOGRAM_BINS / (high - low))).clamp_(0, HISTOGRAM_BINS - 1).long()
+    edges = torch.linspace(low, high, HISTOGRAM_BINS + 1, dtype=torch.float64, device="cpu")
+    edges[0], edges[-1] = min(low, float(values.min())), max(high, float(values.max()))
+    return bins.bincount(minlength=HISTOGRAM_BINS), edges
+
+
+@dataclass
+class Findings:
+    """Quantities of one layer, the values behind those that get a histogram, and the cases left out."""
+
+    scalars: dict[str, Tensor] = field(default_factory=dict)
+    distributions: dict[str, Tensor] = field(default_factory=dict)
+    skipped: dict[str, int] = field(default_factory=dict)
+    angle_map: Tensor | None = None
+
+    def keep(self, name: str, values: Tensor, draw: bool = False) -> Tensor:
+        """Drop and count the undefined values."""
+        kept = defined(values)
+        self.skipped[name] = len(values) - len(kept)
+        if draw and len(kept):
+            self.distributions[name] = kept
+        return kept
+
+    def mean(self, name: str, values: Tensor, draw: bool = False) -> None:
+        self.scalars[name] = self.keep(name, values, draw).mean()
+
+    def median(self, name: str, values: Tensor, draw: bool = False) -> None:
+        self.scalars[name] = median(self.keep(name, values, draw))

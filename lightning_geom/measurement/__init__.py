@@ -1,0 +1,1 @@
+"""One measurement: options, the pass over the probe, the quantities and the snapshot."""

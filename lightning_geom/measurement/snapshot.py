@@ -1,0 +1,46 @@
+"""The result of one measurement."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Histogram(NamedTuple):
+    """`edges` has one entry more than `counts`. The first and last bin may be wider than the others."""
+
+    counts: NDArray[np.int64]
+    edges: NDArray[np.float64]
+
+
+@dataclass(repr=False, eq=False)
+class Snapshot:
+    """Every quantity at every layer, at one step. Dictionaries go by layer, in execution order, then by quantity.
+
+    Attributes:
+        step: `trainer.global_step`.
+        epoch: The epoch during or at the end of which it was taken.
+        samples: How many samples were measured.
+        features_layer: The layer whose output the head reads, or else the last one.
+        sketched: The layers that were wider than `max_features`.
+        scalars: The quantities.
+        histograms: The distributions behind the ratios and differences.
+        skipped: How many pairs or samples were undefined and left out.
+        angle_maps: By layer, rows of (angle in the reference, mean angle at the layer, its standard deviation).
+        relu_depths: By layer, the number of ReLU modules that ran between the reference and it.
+    """
+
+    step: int = 0
+    epoch: int = 0
+    samples: int = 0
+    features_layer: str = ""
+    sketched: list[str] = field(default_factory=list)
+    scalars: dict[str, dict[str, float]] = field(default_factory=dict)
+    histograms: dict[str, dict[str, Histogram]] = field(default_factory=dict)
+    skipped: dict[str, dict[str, int]] = field(default_factory=dict)
+    angle_maps: dict[str, NDArray[np.float64]] = field(default_factory=dict)
+    relu_depths: dict[str, int] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        return f"Snapshot(step={self.step}, epoch={self.epoch}, samples={self.samples}, layers={list(self.scalars)})"

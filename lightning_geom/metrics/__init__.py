@@ -1,0 +1,18 @@
+"""torchmetrics metrics. All share `update(features, reference=None, labels=None, indices=None)`."""
+
+from lightning_geom.metrics._classes import BoundaryDistances, KNNAccuracy
+from lightning_geom.metrics._distortion import AngleDistortion, CKAToStart, EuclideanDistortion, HammingDistortion
+from lightning_geom.metrics._size import CoveringNumber, GaussianMeanWidth, ParticipationRatio, RankMe
+
+__all__ = [
+    "AngleDistortion",
+    "BoundaryDistances",
+    "CKAToStart",
+    "CoveringNumber",
+    "EuclideanDistortion",
+    "GaussianMeanWidth",
+    "HammingDistortion",
+    "KNNAccuracy",
+    "ParticipationRatio",
+    "RankMe",
+]

@@ -1,0 +1,135 @@
+"""The state that every metric keeps, and the path from that state to its quantities."""
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
+
+from lightning_geom.functional._arithmetic import as_rows, check_same_rows, full_precision
+from lightning_geom.functional._cloud import PointCloud
+from lightning_geom.functional._labels import Labels, label_codes
+from lightning_geom.functional._quantities import Geometry, Samples
+from lightning_geom.functional._spectrum import GramOnly
+from lightning_geom.functional._statistics import Findings
+from lightning_geom.metrics._gather import gather_uneven
+
+_STATES = ("features", "reference", "labels", "indices")
+
+
+@dataclass
+class LayerView:
+    """What a metric may read of one layer. A measurement hands the same view to every metric."""
+
+    layer: Geometry
+    reference: Geometry | None
+    start: PointCloud | GramOnly | None
+    unsketched: Tensor
+    unsketched_reference: Geometry | None
+
+
+class GeometryMetric(Metric):
+    """Keeps the rows that it is given, so that `compute` covers pairs across batches and ranks."""
+
+    is_differentiable = False
+    higher_is_better = None
+    full_state_update = False
+
+    _needs: ClassVar[tuple[str, ...]] = ()
+    _quantities: ClassVar[tuple[str, ...]]
+
+    def __init__(self, *, seed: int = 0, **kwargs: Any) -> None:
+        kwargs.setdefault("dist_sync_fn", gather_uneven)
+        super().__init__(**kwargs)
+        self.seed = seed
+        for name in _STATES:
+            self.add_state(name, default=[], dist_reduce_fx="cat")
+
+    @abstractmethod
+    def _evaluate(self, view: LayerView) -> Findings: ...
+
+    def update(
+        self,
+        features: Tensor,
+        reference: Tensor | None = None,
+        labels: Labels | None = None,
+        indices: Tensor | None = None,
+    ) -> None:
+        """Add a batch: `features` and `reference` of shape (N, ...), and N `labels` and `indices`.
+
+        `indices` identify rows: with them, a repeated row counts once and arrival order does not matter.
+        """
+        batch = self._checked(features, reference, labels, indices)
+        if len(features):
+            self._store(batch)
+
+    def _checked(
+        self, features: Tensor, reference: Tensor | None, labels: Labels | None, indices: Tensor | None
+    ) -> dict[str, Tensor]:
+        batch = {"features": (rows := as_rows(features, "features"))}
+        if reference is not None:
+            batch["reference"] = as_rows(reference, "reference").to(rows.device)
+            check_same_rows(features, reference, "reference")
+        if labels is not None:
+            batch["labels"] = label_codes(labels, features).to(rows.device)
+        if indices is not None:
+            batch["indices"] = torch.as_tensor(indices).to(rows.device, torch.long).flatten()
+            check_same_rows(features, batch["indices"], "indices")
+        self._check_needs(batch)
+        return batch
+
+    def _check_needs(self, given: dict[str, Tensor]) -> None:
+        for name in self._needs:
+            if name not in given:
+                raise ValueError(f"{type(self).__name__} needs `{name}`: call `update(features, {name}=...)`.")
+
+    def _store(self, batch: dict[str, Tensor]) -> None:
+        for name, value in batch.items():
+            if (state := getattr(self, name)) and state[0].shape[1:] != value.shape[1:]:
+                raise ValueError(
+                    f"`{name}` has shape {tuple(value.shape)} once flattened, and an earlier batch had "
+                    f"{tuple(state[0].shape)}. Pool to one width, or call `reset()` first."
+                )
+        for name, value in batch.items():
+            # A copy, since the next in-place operation may overwrite the caller's tensor.
+            getattr(self, name).append(value.clone())
+
+    def _rows(self) -> dict[str, Tensor]:
+        """The stored rows, each index once and in index order."""
+        rows = {name: dim_zero_cat(state) for name in _STATES if len(state := getattr(self, name))}
+        for name, value in rows.items():
+            if len(value) != len(rows["features"]):
+                raise ValueError(
+                    f"`{name}` came with {len(value)} of {len(rows['features'])} rows. Pass it in every `update`."
+                )
+        if "indices" in rows:
+            ordered, order = rows["indices"].sort(stable=True)
+            sizes = ordered.unique_consecutive(return_counts=True)[1]
+            rows = {name: value[order[sizes.cumsum(0) - sizes]] for name, value in rows.items()}
+        return rows
+
+    def _undefined(self) -> dict[str, Tensor]:
+        return {name: torch.tensor(math.nan, device=self.device) for name in self._quantities}
+
+    def compute(self) -> dict[str, Tensor]:
+        """Each quantity as a scalar tensor, over all rows seen on all ranks."""
+        rows = self._rows()
+        if not rows:
+            return self._undefined()
+        self._check_needs(rows)
+        features = rows["features"]
+        with full_precision():
+            samples = Samples(len(features), rows.get("labels"), features.device, self.seed)
+            reference = Geometry(PointCloud(rows["reference"]), samples) if "reference" in rows else None
+            layer = Geometry(PointCloud(features), samples)
+            start = reference.cloud if reference else None
+            found = self._evaluate(LayerView(layer, reference, start, features, reference))
+        return {name: value.to(features.dtype) for name, value in found.scalars.items()}
+
+    def plot(self, val: Any = None, ax: Any = None) -> Any:
+        """Plot one result of `compute` or `forward`, or a list of them. Returns the figure and the axes."""
+        return self._plot(val, ax)

@@ -1,0 +1,96 @@
+"""Metrics of how large a set is. They need only `features`."""
+
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics.utilities import dim_zero_cat
+
+from lightning_geom.functional._arithmetic import full_precision
+from lightning_geom.functional._cloud import PointCloud
+from lightning_geom.functional._covering import check_radius, greedy_cover
+from lightning_geom.functional._spectrum import effective_dimension, effective_rank
+from lightning_geom.functional._statistics import Findings
+from lightning_geom.functional._width import Extent, check_directions, extent, width_quantities
+from lightning_geom.metrics._base import GeometryMetric, LayerView
+
+
+class GaussianMeanWidth(GeometryMetric):
+    """`mean_width`, `mean_width_stderr` and `mean_width_normalized`.
+
+    It streams: the state is the running extremes per direction and the centroid. With `indices` it keeps
+    the rows instead, since a row that two ranks saw cannot be taken out of a running centroid.
+    """
+
+    full_state_update = True  # So that `forward` merges into one extent too.
+    _quantities = ("mean_width", "mean_width_stderr", "mean_width_normalized")
+    extents: list[Tensor]
+
+    def __init__(self, num_directions: int = 256, seed: int = 0, **kwargs: Any) -> None:
+        check_directions(num_directions)
+        super().__init__(seed=seed, **kwargs)
+        self.num_directions = num_directions
+        self.add_state("extents", default=[], dist_reduce_fx="cat")
+
+    def _evaluate(self, view: LayerView) -> Findings:
+        return Findings(width_quantities(extent(view.layer.cloud, self.num_directions, self.seed)))
+
+    def _merged(self, rows: Tensor | None) -> Extent:
+        parts, k = [], self.num_directions
+        if len(self.extents):
+            parts = [Extent(*row.split([1, 1, k, k, len(row) - 2 * k - 2])) for row in dim_zero_cat(self.extents)]
+        if rows is not None:
+            if parts and len(parts[0].centroid) != rows.shape[1]:
+                raise ValueError(
+                    f"`features` has shape {tuple(rows.shape)} once flattened, and earlier rows had "
+                    f"{len(parts[0].centroid)} columns. Pool to one width, or call `reset()` first."
+                )
+            with full_precision():
+                parts.append(extent(PointCloud(rows), k, self.seed))
+        return reduce(Extent.merge, parts)
+
+    def _store(self, batch: dict[str, Tensor]) -> None:
+        if "indices" in batch:
+            super()._store({name: batch[name] for name in ("features", "indices")})
+        else:
+            self.extents[:] = [torch.cat([part.flatten() for part in self._merged(batch["features"])])[None]]
+
+    def compute(self) -> dict[str, Tensor]:
+        rows = self._rows().get("features")
+        if rows is None and not len(self.extents):
+            return self._undefined()
+        return {name: value.reshape(()).to(self.dtype) for name, value in width_quantities(self._merged(rows)).items()}
+
+
+class ParticipationRatio(GeometryMetric):
+    """`participation_ratio`, as `functional.participation_ratio` defines it."""
+
+    _quantities = ("participation_ratio",)
+
+    def _evaluate(self, view: LayerView) -> Findings:
+        return Findings({"participation_ratio": effective_dimension(view.layer.cloud)})
+
+
+class RankMe(GeometryMetric):
+    """`rankme`, as `functional.rankme` defines it."""
+
+    _quantities = ("rankme",)
+
+    def _evaluate(self, view: LayerView) -> Findings:
+        return Findings({"rankme": effective_rank(view.layer.cloud)})
+
+
+class CoveringNumber(GeometryMetric):
+    """`covering_number`: the size of a greedy cover, at `radius` times the RMS distance to the centroid."""
+
+    _quantities = ("covering_number",)
+
+    def __init__(self, radius: float = 0.5, **kwargs: Any) -> None:
+        check_radius(radius)
+        super().__init__(**kwargs)
+        self.radius = radius
+
+    def _evaluate(self, view: LayerView) -> Findings:
+        cloud = view.layer.cloud
+        return Findings({"covering_number": greedy_cover(cloud, self.radius * float(cloud.radius))})

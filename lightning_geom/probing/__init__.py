@@ -1,0 +1,1 @@
+"""From a model and its data to one matrix of rows per layer, leaving both as they were."""

@@ -1,0 +1,95 @@
+"""The look that all figures share. Nothing here touches pyplot's global state."""
+
+import io
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib as mpl
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from lightning_geom.measurement.snapshot import Snapshot
+from lightning_geom.reporting.stored import Run
+from lightning_geom.reporting.tables import stages
+
+STYLE: Any = {
+    "font.size": 9,
+    "axes.titlesize": 9.5,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.formatter.useoffset": False,
+    "svg.fonttype": "none",
+    "text.usetex": False,
+    "text.parse_math": True,
+}
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_STAGE_COLOURS = {"random": "#8c8c8c", "start": "#e69f00", "latest": "#0072b2"}
+_STAGE_LINES = {"random": ":", "start": "--", "latest": "-"}
+_MAX_TICKS = 20
+_MAX_NAME = 28
+
+
+def plain(text: str) -> str:
+    """A name that matplotlib will not read as mathematics, cut to fit an axis."""
+    text = "".join(character if character.isprintable() else " " for character in text)
+    return (text if len(text) <= _MAX_NAME else f"…{text[1 - _MAX_NAME :]}").replace("$", r"\$")
+
+
+def render(figure: Figure, kind: str) -> bytes:
+    buffer = io.BytesIO()
+    with mpl.rc_context(STYLE), warnings.catch_warnings():
+        # A browser draws such characters with its own fonts.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(buffer, format=kind, dpi=110)
+    return buffer.getvalue()
+
+
+class NotebookFigure(Figure):
+    def _repr_png_(self) -> bytes:
+        return render(self, "png")
+
+
+@dataclass
+class Curve:
+    label: str
+    snapshot: Snapshot
+    style: dict[str, Any]
+
+
+def curves(runs: list[Run]) -> list[Curve]:
+    """Line style tells the stage. Colour does too for one run, and tells the run for several."""
+    found = []
+    for number, run in enumerate(runs):
+        for stage, snapshot in stages(run).items():
+            label = "random weights" if stage == "random" else f"{stage} (step {snapshot.step})"
+            colour = _STAGE_COLOURS[stage] if len(runs) == 1 else _COLOURS[number % len(_COLOURS)]
+            style = {"color": colour, "linestyle": _STAGE_LINES[stage], "linewidth": 1.7}
+            found.append(Curve(label if len(runs) == 1 else f"{plain(run.name)}: {label}", snapshot, style))
+    return found
+
+
+def grid(count: int, columns: int, height: float, extra: float = 0.5) -> tuple[Figure, list[Axes]]:
+    columns = min(columns, count)
+    rows = math.ceil(count / columns)
+    figure = NotebookFigure(figsize=(max(6.0, min(12.0, 4.0 * columns)), rows * height + extra), layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
+
+
+def legend(figure: Figure, lines: list[Curve], *more: Line2D) -> None:
+    handles = [Line2D([], [], **line.style) for line in lines]
+    labels = [*(line.label for line in lines), *(str(handle.get_label()) for handle in more)]
+    columns = min(len(labels), 5 if max(map(len, labels)) < 36 and figure.get_figwidth() > 8 else 2)
+    figure.legend([*handles, *more], labels, loc="outside upper center", ncols=columns, frameon=False)
+
+
+def layer_ticks(layers: list[str]) -> tuple[range, list[str]]:
+    positions = range(0, len(layers), math.ceil(len(layers) / _MAX_TICKS))
+    return positions, [plain(layers[position]) for position in positions]
+
+
+def name_room(layers: list[str]) -> float:
+    """Inches that slanted layer names take."""
+    return 0.05 * min(_MAX_NAME, max(map(len, layers)))

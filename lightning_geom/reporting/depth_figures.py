@@ -1,0 +1,81 @@
+"""Figures with layers along an axis."""
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter
+
+from lightning_geom.reporting.canvas import Curve, curves, grid, layer_ticks, legend, name_room, plain
+from lightning_geom.reporting.stored import Run
+from lightning_geom.reporting.tables import HEADLINES, layers_of, shown_quantities, value
+
+_MAX_COLUMNS = 200
+
+
+def heat_maps(run: Run) -> Figure | None:
+    quantities = shown_quantities([run])
+    if len(run.history) < 2 or not quantities:
+        return None
+    picked = np.unique(np.linspace(0, len(run.history) - 1, _MAX_COLUMNS).round().astype(int))
+    columns = [*([run.baseline] if run.baseline else []), *(run.history[k] for k in picked)]
+    layers = layers_of([run])
+    figure, axes = grid(len(quantities), 3, 1.3 + 0.13 * min(len(layers), 20), extra=0)
+    ticks = np.unique(np.linspace(bool(run.baseline), len(columns) - 1, 4).round().astype(int))
+    for number, (ax, quantity) in enumerate(zip(axes, quantities, strict=True)):
+        values = np.array([[value(snapshot, layer, quantity) for snapshot in columns] for layer in layers])
+        ax.set_facecolor("#eeeeee")
+        image = ax.imshow(np.ma.masked_invalid(values), aspect="auto", interpolation="none")
+        figure.colorbar(image, ax=ax, pad=0.02)
+        ax.set(title=plain(quantity) if quantity not in HEADLINES else quantity, xlabel="step")
+        ax.set_xticks(ticks, [str(columns[k].step) for k in ticks])
+        if run.baseline:
+            ax.axvline(0.5, color="white", linewidth=2.5)
+            ax.set_xlabel("step (first column: random weights)")
+        if number % 3 == 0:
+            ax.set_yticks(*layer_ticks(layers))
+            ax.set_ylabel("layer")
+        else:
+            ax.set_yticks([])
+    return figure
+
+
+def _profile(ax: Axes, lines: list[Curve], layers: list[str], quantity: str, label: str) -> None:
+    table = np.array([[value(line.snapshot, layer, quantity) for layer in layers] for line in lines])
+    for line, values in zip(lines, table, strict=True):
+        # Runs of different networks each have only some of the layers.
+        own = [position for position, layer in enumerate(layers) if layer in line.snapshot.scalars]
+        ax.plot(own, values[own], marker="o", markersize=3, **line.style)
+    finite = table[np.isfinite(table)]
+    if len(finite) and finite.min() > 0 and finite.max() > 100 * finite.min():
+        ax.set_yscale("log")
+        ax.yaxis.set_major_formatter("{x:g}")
+        ax.yaxis.set_minor_formatter(LogFormatter(labelOnlyBase=True))
+    elif len(finite) and np.ptp(finite) < 1e-3 * abs(finite.max()):
+        ax.set_ylim(sorted((0.95 * finite.max(), 1.05 * finite.max())))
+    if quantity in HEADLINES and quantity.endswith(("angle_ratio", "euclidean_ratio")):
+        ax.axhline(1, color="#cccccc", linewidth=0.8, zorder=0)
+    ax.set_xticks(*layer_ticks(layers), rotation=55, ha="right", rotation_mode="anchor", fontsize=8)
+    title = quantity if quantity in HEADLINES else plain(quantity)
+    ax.set(title=title, xlabel="layer", ylabel=label, xlim=(-0.5, len(layers) - 0.5))
+
+
+def _profiles(runs: list[Run], labels: dict[str, str], columns: int) -> Figure | None:
+    if not labels:
+        return None
+    lines, layers = curves(runs), layers_of(runs)
+    figure, axes = grid(len(labels), columns, 2.5 + name_room(layers))
+    for ax, (quantity, label) in zip(axes, labels.items(), strict=True):
+        _profile(ax, lines, layers, quantity, label)
+    legend(figure, lines)
+    return figure
+
+
+def depth_profiles(runs: list[Run]) -> Figure | None:
+    return _profiles(runs, {name: HEADLINES.get(name, "value") for name in shown_quantities(runs)}, 3)
+
+
+def mean_width(runs: list[Run]) -> Figure | None:
+    if "mean_width_normalized" not in shown_quantities(runs):
+        return None
+    labels = {"mean_width": "mean width", "mean_width_normalized": HEADLINES["mean_width_normalized"]}
+    return _profiles(runs, labels | {"scale": "distance gain over the reference"}, 3)

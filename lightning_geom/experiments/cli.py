@@ -3,7 +3,7 @@
 import sys
 from importlib.util import find_spec
 
-_TRAIN_EXTRA = ("hydra", "wandb", "torchvision", "sklearn", "rich")
+_TRAIN_EXTRA = ("hydra", "torchvision", "sklearn", "rich")
 
 
 def main() -> None:

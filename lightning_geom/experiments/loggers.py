@@ -9,7 +9,10 @@ from lightning.pytorch.utilities import rank_zero_only
 
 
 def wandb_logger(folder: Path, name: str, **options: Any) -> Logger:
-    import wandb
+    try:
+        import wandb
+    except ImportError:
+        raise ValueError("wandb is not installed. Run pip install '.[train]', or use logger=csv.") from None
 
     if "mode" not in options and "WANDB_MODE" not in os.environ and rank_zero_only.rank == 0:  # type: ignore[attr-defined]
         # Without a login, W&B would prompt or raise.

@@ -1,0 +1,1 @@
+"""The `experiment` group: each study sets what a source predicts beside what we measure."""

@@ -1,0 +1,99 @@
+"""Section VI: what training does to boundary points and to ordinary pairs (Figures 6 to 13)."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from matplotlib.figure import Figure
+from typing_extensions import override
+
+from lightning_geom import GeometryMonitor, Snapshot, measure, reporting
+from lightning_geom.experiments.errors import UsageError, reading_options
+from lightning_geom.experiments.job import Job
+from lightning_geom.experiments.studies.options import check_counts, check_layer
+from lightning_geom.experiments.studies.output import Row, publish
+
+GAUSSIAN = {"_target_": "lightning_geom.init_gaussian"}
+# How the paper says that a trained network compares with the random one.
+_CLAIMS: dict[str, Any] = {
+    "euclidean_ratio_intra": "~",
+    "euclidean_ratio_inter": "~",
+    "angle_ratio_intra": "~",
+    "angle_ratio_inter": "~",
+    "farthest_intra_euclidean_ratio": "<",
+    "closest_inter_euclidean_ratio": ">",
+    "farthest_intra_angle_ratio": ">",
+    "closest_inter_angle_ratio": ">",
+    "boundary_margin": ">",
+}
+
+
+def _compare(random: Snapshot, trained: Mapping[str, Snapshot], layer: str | None) -> list[Row]:
+    layer = layer or random.features_layer
+    before = random.scalars[layer]
+    rows = [Row("scale", "random", before["scale"], "~", 1)]
+    for quantity, relation in _CLAIMS.items():
+        is_ratio = "ratio" in quantity
+        rows.append(Row(quantity, "random", before[quantity], "~" if is_ratio else "", 1 if is_ratio else None))
+        rows += [
+            Row(quantity, name, s.scalars[layer][quantity], relation, before[quantity]) for name, s in trained.items()
+        ]
+    return rows
+
+
+def _figures(snapshots: Mapping[str, Snapshot], layer: str | None) -> dict[str, Figure]:
+    drawn = reporting.figures(*(reporting.Run(name, [s]) for name, s in snapshots.items()), layer=layer)
+    return {name: drawn[name] for name in ("boundary_histograms", "pair_histograms", "depth_profiles")}
+
+
+class _Errors(Callback):
+    """The held-out error by step. It also stops a run at once if the monitor will not give what the study needs."""
+
+    def __init__(self, monitor: GeometryMonitor, layer: str | None) -> None:
+        self.monitor, self.layer = monitor, layer
+        self.by_step: dict[int, float] = {}
+
+    @override
+    def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
+        for first in self.monitor.history[:1]:
+            check_layer(self.layer, [name for name in first.scalars if name != "input"])
+            if self.monitor.baseline is None or not {"scale", *_CLAIMS} <= set(first.scalars[first.features_layer]):
+                raise UsageError("This experiment needs callbacks.geometry's default metrics and random_baseline.")
+
+    @override
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if not trainer.sanity_checking:
+            self.by_step[trainer.global_step] = 1 - float(trainer.callback_metrics["val/accuracy"])
+
+
+def stages(job: Job, layer: str | None, paper_error: float | None) -> None:
+    """The random network beside the first, an early and the last epoch of training."""
+    callbacks = job.callbacks()
+    monitor = next((callback for callback in callbacks if isinstance(callback, GeometryMonitor)), None)
+    if monitor is None or not job.config.train or job.config.trainer.max_epochs == 0:
+        raise UsageError("This experiment needs callbacks.geometry, train=true and at least one epoch.")
+    errors = _Errors(monitor, layer)
+    job.run(job.model(), [*callbacks, errors])
+    tested = [snapshot for snapshot in monitor.history if snapshot.step in errors.by_step]
+    if not tested or monitor.baseline is None:
+        raise UsageError("No measurement fell on a validated step. Train for a whole epoch, with validation on.")
+    trained = {f"epoch {tested[k].epoch + 1}": tested[k] for k in (0, len(tested) // 3, -1)}
+    rows = [Row("test_error", name, errors.by_step[snapshot.step]) for name, snapshot in trained.items()]
+    if paper_error is not None:
+        rows[-1] = rows[-1]._replace(relation="~", predicted=paper_error)
+    rows += _compare(monitor.baseline, trained, layer)
+    publish(job, rows, _figures({"random": monitor.baseline, **trained}, layer))
+
+
+def pretrained(job: Job, layer: str | None, samples: int) -> None:
+    """The network that `init` loads beside the same one with Gaussian weights."""
+    check_counts(4, samples=samples)
+    config, snapshots = job.config, {}
+    for name, init in ((config.init.name, None), ("random", GAUSSIAN | {"seed": config.seed, "gain": 2.0})):
+        model = job.model(init).to(job.trainer([], logged=False).strategy.root_device)
+        with reading_options("study"):
+            layers = config.model.layers and list(config.model.layers)
+            snapshots[name] = measure(model, job.data.held_out(samples), layers=layers, probe_size=samples)
+        check_layer(layer, [measured for measured in snapshots[name].scalars if measured != "input"])
+    random = snapshots.pop("random")
+    publish(job, _compare(random, snapshots, layer), _figures({"random": random, **snapshots}, layer))

@@ -150,7 +150,7 @@ class LoaderSource:
     def _start_worker(self, worker: int) -> None:
         info: Any = torch_data.get_worker_info()
         # The user's code expects to find its own data set here.
-        vars(info)["dataset"] = info.dataset.dataset
+        object.__setattr__(info, "dataset", info.dataset.dataset)
         if self.loader.worker_init_fn is not None:
             self.loader.worker_init_fn(worker)
 

@@ -144,7 +144,8 @@ def _chain(calls: list[_Call], leaves: list[Tensor]) -> Callable[[Any], None] | 
     def repeat(batch: Any) -> None:
         own = tensors(primary(batch))
         values = constants | {key: _shaped_like(own[origin or 0], examples[key]) for key, origin in origins.items()}
-        output = module(*(values.pop(position) for position in range(positions)), **values)
+        args = [values.pop(position) for position in range(positions)]
+        output = module(*args, **values)
         for link, example in links:
             output = link(_shaped_like(tensors(output)[0], example))
 

@@ -1,0 +1,106 @@
+"""Every quantity again, in float64 NumPy and SciPy, sharing no code with the package."""
+
+import numpy as np
+import pytest
+from scipy.spatial.distance import pdist, squareform
+from scipy.stats import spearmanr
+
+
+def rows(x):
+    return x.detach().cpu().double().flatten(1).numpy()
+
+
+def distances(x):
+    return squareform(pdist(x))
+
+
+def angles(x):
+    with np.errstate(invalid="ignore"):
+        unit = x / np.linalg.norm(x, axis=1, keepdims=True)
+    opposite = np.stack([np.linalg.norm(unit + row, axis=1) for row in unit])
+    return 2 * np.arctan2(distances(unit), opposite)
+
+
+def boundary(matrix, labels):
+    same = labels[:, None] == labels
+    far = np.where(same & ~np.eye(len(labels), dtype=bool), matrix, -np.inf)
+    near = np.where(~same, matrix, np.inf)
+    return far.max(1), far.argmax(1), near.min(1), near.argmin(1)
+
+
+def cka(x, y):
+    def hsic(k, m):
+        n = len(k)
+        k, m = k - np.diag(np.diag(k)), m - np.diag(np.diag(m))
+        return (k * m).sum() + k.sum() * m.sum() / ((n - 1) * (n - 2)) - 2 * (k.sum(0) @ m.sum(0)) / (n - 2)
+
+    k, m = x @ x.T, y @ y.T
+    return hsic(k, m) / np.sqrt(hsic(k, k) * hsic(m, m))
+
+
+def participation_ratio(x):
+    eigenvalues = np.linalg.svd(x - x.mean(0), compute_uv=False) ** 2
+    return eigenvalues.sum() ** 2 / (eigenvalues**2).sum()
+
+
+def rankme(x):
+    p = np.linalg.svd(x, compute_uv=False)
+    p = p[p > 0] / p.sum()
+    return np.exp(-(p * np.log(p)).sum())
+
+
+def covering_number(x, relative):
+    radius, left, count = relative * np.sqrt(x.var(0).sum()), x, 0
+    while len(left):
+        left, count = left[np.linalg.norm(left - left[0], axis=1) > radius], count + 1
+    return count
+
+
+def boundary_scores(x, labels, k=10):
+    d, same = distances(x), labels[:, None] == labels
+    return np.array(
+        [np.sort(d[i][same[i]])[1 : k + 1].mean() / np.sort(d[i][~same[i]])[:k].mean() for i in range(len(x))]
+    )
+
+
+def quantities(features, reference, labels):
+    x, r, labels = rows(features), rows(reference), np.asarray(labels)
+    upper = np.triu_indices(len(x), 1)
+    after = {"euclidean": distances(x), "angle": angles(x)}
+    before = {"euclidean": distances(r), "angle": angles(r)}
+    scale = np.sqrt((after["euclidean"] ** 2).mean() / (before["euclidean"] ** 2).mean())
+    same = (labels[:, None] == labels)[upper]
+    signs = pdist(x > 0, "hamming")
+    nearest = (after["euclidean"] + np.diag(np.full(len(x), np.inf))).argmin(1)
+    found = {
+        "scale": scale,
+        "euclidean_distortion": np.log(after["euclidean"][upper] / before["euclidean"][upper]).std(),
+        "angle_distortion": np.abs(after["angle"] - before["angle"])[upper].mean(),
+        "angle_order": spearmanr(after["angle"][upper], before["angle"][upper]).statistic,
+        "participation_ratio": participation_ratio(x),
+        "knn_accuracy": (labels[nearest] == labels).mean(),
+        "rankme": rankme(x),
+        "covering_number": covering_number(x, 0.5),
+        "hamming_distortion": np.abs(signs - before["angle"][upper] / np.pi).max(),
+        "cell_count": len({tuple(row) for row in x > 0}),
+        "cell_diameter": before["angle"][upper][signs == 0].max(initial=0),
+    }
+    for space, gain in (("euclidean", scale), ("angle", 1)):
+        for suffix, part in (("", slice(None)), ("_intra", same), ("_inter", ~same)):
+            a, b = after[space][upper][part] / gain, before[space][upper][part]
+            found[f"{space}_ratio{suffix}"] = np.median(a / b)
+            found[f"{space}_difference{suffix}"] = (a - b).mean()
+        now, then = boundary(after[space], labels), boundary(before[space], labels)
+        for side, column in (("farthest_intra", 0), ("closest_inter", 2)):
+            found[f"{side}_{space}"] = now[column].mean()
+            found[f"{side}_{space}_ratio"] = np.median(now[column] / gain / then[column])
+            found[f"{side}_{space}_difference"] = (now[column] / gain - then[column]).mean()
+        if space == "euclidean":
+            found["boundary_margin"] = np.median(now[2] / now[0])
+    return found
+
+
+def assert_same_scalars(first, second, tolerance=1e-5):
+    assert list(first.scalars) == list(second.scalars)
+    for layer, values in first.scalars.items():
+        assert values == pytest.approx(second.scalars[layer], rel=tolerance, abs=tolerance, nan_ok=True), layer

@@ -1,0 +1,133 @@
+import csv
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torchmetrics import MetricCollection
+
+from lightning_geom import functional, measure, metrics
+from tests import models as m
+from tests.reference import assert_same_scalars
+from tests.test_metrics import floats, sample
+from tests.test_monitor import monitor, steps
+from tests.two_ranks import SIZE, STRATEGIES, Model, data
+
+pytestmark = pytest.mark.timeout(280)
+every_strategy = pytest.mark.parametrize("name", STRATEGIES)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("ranks")
+
+
+@pytest.fixture(scope="module")
+def ranks(folder):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "CUDA_VISIBLE_DEVICES": ""}
+    shared["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
+    with (folder / "log").open("w") as log:
+        processes = [
+            subprocess.Popen(
+                [sys.executable, "-m", "tests.two_ranks", folder, str(rank)],
+                env=os.environ | shared | {"LOCAL_RANK": str(rank)},
+                cwd=folder,
+                stdout=log,
+                stderr=log,
+            )
+            for rank in range(2)
+        ]
+        try:
+            codes = [process.wait(240) for process in processes]
+        finally:
+            for process in processes:
+                process.kill()
+    assert codes == [0, 0], (folder / "log").read_text()[-6000:]
+    return [torch.load(folder / f"results{rank}.pt", weights_only=False) for rank in range(2)]
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    callback = monitor(random_baseline=True, dirpath=tmp_path_factory.mktemp("alone"))
+    m.make_trainer(callback).validate(Model(), data(), verbose=False)
+    return callback
+
+
+@every_strategy
+@pytest.mark.parametrize("scenario", ["monitored", "step only", "stream"])
+def test_two_ranks_give_the_numbers_of_one(ranks, alone, name, scenario):
+    for results in ranks:
+        found = results[name, scenario]
+        assert found["world_size"] == 2 and found["history"][0].samples == SIZE
+        assert_same_scalars(found["history"][0], alone.history[0])
+        assert_same_scalars(found["baseline"], alone.baseline)
+        assert "geom_scale/net.relu2" in found["keys"]
+
+
+@every_strategy
+@pytest.mark.parametrize("scenario", [("monitored",), ("step only",), ("fault", 0), ("fault", 1)])
+def test_training_is_untouched(ranks, name, scenario):
+    for results in ranks:
+        for part in ("weights", "generator"):
+            assert results[name, *scenario][part] == results[name, "bare"][part]
+
+
+@every_strategy
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_failure_on_one_rank_is_one_warning(ranks, name, failing):
+    first, second = (results[name, "fault", failing] for results in ranks)
+    assert len(first["warnings"]) == 1 and "out of memory" in first["warnings"][0] and not second["warnings"]
+    assert [s.step for s in first["history"]] == [s.step for s in second["history"]] == [0, 8]
+
+
+@every_strategy
+def test_ranks_share_the_pass_and_one_writes(ranks, folder, name):
+    passes = 3 + 1 + 1  # Snapshots, baseline and scan.
+    assert all(results[name, "monitored"]["rows"] < 0.7 * passes * SIZE for results in ranks)
+    assert (folder / "rank0" / name / "scalars.csv").exists() and not (folder / "rank1").exists()
+
+
+def test_ddp_uses_the_first_ranks_statistics_and_scans_exactly(ranks, folder):
+    model, found = Model().eval(), ranks[0]["ddp", "monitored"]
+    assert found["weights"] != ranks[1]["ddp", "monitored"]["weights"]
+    for tensor, values in zip([*model.parameters(), *model.buffers()], found["weights"], strict=True):
+        tensor.data = torch.tensor(values, dtype=tensor.dtype).view_as(tensor)
+    x, y = m.vectors(SIZE)
+    expected = measure(model, (x, y), metrics=["scale", "boundary_margin"]).scalars["net.relu2"]
+    assert {name: found["history"][-1].scalars["net.relu2"][name] for name in expected} == pytest.approx(
+        expected, abs=1e-5
+    )
+    with (folder / "rank0/ddp/boundary_points.csv").open() as file:
+        scores = {int(row["index"]): float(row["score"]) for row in csv.DictReader(file)}
+    assert scores == pytest.approx(dict(enumerate(functional.boundary_scores(model.net[:6](x), y).tolist())), rel=1e-5)
+
+
+def test_metrics_alone_with_uneven_and_empty_ranks(ranks):
+    expected = floats(MetricCollection([getattr(metrics, kind)() for kind in metrics.__all__])(*sample()))
+    for results in ranks:
+        assert len(results["metrics"]) == 3
+        for found in results["metrics"].values():
+            assert floats(found) == pytest.approx(expected, rel=1e-5, abs=1e-6)
+
+
+def test_a_watched_key_and_a_refusal(ranks, folder):
+    assert len(list((folder / "saved").glob("*.ckpt"))) == 1
+    assert all("ModelParallelStrategy with tensor parallelism" in results["tensor parallel"] for results in ranks)
+
+
+class CheckedWorld(Model):
+    def on_train_start(self):
+        assert torch.distributed.get_world_size() == 2
+
+
+def test_ddp_spawn_returns_the_history(alone):
+    callback = monitor()
+    m.make_trainer(callback, strategy="ddp_spawn", devices=2).fit(CheckedWorld(), data())
+    assert steps(callback) == [0, 4, 8] and (callback.dirpath / "scalars.csv").exists()
+    assert_same_scalars(callback.history[0], alone.history[0])

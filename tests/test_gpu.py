@@ -1,0 +1,100 @@
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+from lightning_geom import GeometryWarning, functional, measure, metrics
+from tests import models as m
+from tests import reference
+from tests.test_faults import faulty
+from tests.test_functional import HARD
+from tests.test_metrics import KINDS, floats, sample
+from tests.test_monitor import monitor
+from tests.test_setups import SETUPS, Setup, check_contract, outcome, train_only
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def tf32():
+    torch.set_float32_matmul_precision("high")
+    yield
+    torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize("kind", HARD)
+def test_geometry_is_exact_under_tf32_and_autocast(kind, tf32):
+    x = HARD[kind](80, 200)
+    with torch.autocast("cuda"):
+        distances, angles = functional.pairwise_distances(x.cuda()), functional.pairwise_angles(x.cuda())
+    assert distances.is_cuda and angles.is_cuda
+    np.testing.assert_allclose(distances.cpu(), reference.distances(reference.rows(x)), rtol=1e-5)
+    np.testing.assert_allclose(angles.cpu(), reference.angles(reference.rows(x)), rtol=1e-5, atol=1e-12)
+
+
+@pytest.mark.parametrize("count", [500, 9000])
+@pytest.mark.parametrize("kind", KINDS)
+def test_metrics_agree_with_the_cpu(kind, count, tf32):
+    found = kind().cuda()(*(part.cuda() for part in sample(count)))
+    assert all(value.is_cuda for value in found.values())
+    assert floats(found) == pytest.approx(floats(kind()(*sample(count))), rel=1e-5, abs=1e-5)
+
+
+def test_the_sketch_agrees_with_the_cpu_and_rows_stay_on_the_device():
+    class OnDevice(metrics.ParticipationRatio):
+        def compute(self):
+            return {"on_device": torch.tensor(float(self.features[0].is_cuda))}
+
+    net, options = nn.Sequential(nn.Linear(8, 20_000), nn.ReLU()), {"metrics": ["default", OnDevice()]}
+    expected, found = measure(net, m.vectors(), **options), measure(net.cuda(), m.vectors(), **options)
+    assert (expected.scalars["1"].pop("on_device"), found.scalars["1"].pop("on_device")) == (0, 1)
+    assert found.sketched == ["1"] and found.scalars["1"] == pytest.approx(expected.scalars["1"], rel=1e-4, abs=1e-5)
+
+
+# That one draws from a CPU generator of its own, which a CUDA tensor cannot use.
+@pytest.mark.parametrize("name", [name for name in SETUPS if name != "own generator and cache"])
+def test_training_is_untouched_and_measured(name):
+    check_contract(SETUPS[name], accelerator="gpu", devices=1)
+
+
+def test_mixed_float16_and_inductor():
+    check_contract(Setup(), accelerator="gpu", devices=1, precision="16-mixed")
+    check_contract(Setup(lambda: torch.compile(m.Plain()), pickles=False), accelerator="gpu", devices=1)
+
+
+def test_a_real_out_of_memory_error():
+    setup = Setup(faulty(lambda x: x.new_empty(1 << 40)), train_only(m.loader))
+    with pytest.warns(GeometryWarning, match="out of memory"):
+        _, state = outcome(setup, [monitor(strict=False)], accelerator="gpu", devices=1)
+    assert state == outcome(setup, [], accelerator="gpu", devices=1)[1]
+
+
+class Sharded(m.Plain):
+    def configure_model(self):
+        if self.device_mesh is not None:
+            for unit in (self.net.fc1, self.net):
+                fully_shard(unit, mesh=self.device_mesh["data_parallel"])
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize(
+    "strategy", [lambda: "ddp", lambda: FSDPStrategy(auto_wrap_policy={nn.Linear}), ModelParallelStrategy]
+)
+def test_strategies_on_one_gpu(strategy, precision):
+    losses = []
+    for callbacks in ([], [callback := monitor(random_baseline=True)]):
+        torch.manual_seed(0)
+        model = Sharded()
+        expected = measure(model, m.vectors()).scalars["net.relu2"]["angle_ratio"]
+        trainer = m.make_trainer(*callbacks, accelerator="gpu", devices=1, strategy=strategy(), precision=precision)
+        try:
+            trainer.fit(model, m.loader(), m.loader())
+        finally:
+            if torch.distributed.is_initialized():
+                torch.distributed.destroy_process_group()
+        losses.append(float(trainer.callback_metrics["val_loss"]))
+    assert losses[0] == losses[1]
+    tolerance = 1e-5 if precision == "32-true" else 0.02
+    assert callback.history[0].scalars["net.relu2"]["angle_ratio"] == pytest.approx(expected, rel=tolerance)

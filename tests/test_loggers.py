@@ -1,0 +1,119 @@
+import csv
+from pathlib import Path
+
+import pytest
+import torch
+import wandb
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger, WandbLogger
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
+
+from lightning_geom import BoundaryScan, GeometryMonitor
+from lightning_geom.measurement.catalogue import STARRED
+from tests import models as m
+from tests.models import loader, make_trainer
+from tests.test_measure import MeanNorm
+from tests.test_monitor import monitor
+from tests.wandb_file import offline_runs
+
+KEY = "geom_angle_ratio/net.2"
+
+
+def csv_curves(logger):
+    with Path(logger.log_dir, "metrics.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    return {key: {int(row["step"]): float(row[key]) for row in rows if row[key]} for key in rows[0]}
+
+
+@pytest.fixture(scope="module")
+def logged(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("logged")
+    torch.manual_seed(0)
+    # A run that Lightning did not create, and so has not given an axis.
+    run = wandb.init(dir=folder)
+    loggers = [WandbLogger(experiment=run, save_dir=folder), TensorBoardLogger(folder), CSVLogger(folder, "csv")]
+    callback = GeometryMonitor(strict=True, random_baseline=True)
+    model = m.Plain(
+        nn.Sequential(nn.Flatten(), nn.Linear(16, 30), nn.ReLU(), nn.Linear(30, 20), nn.ReLU(), nn.Linear(20, 3))
+    )
+    trainer = make_trainer(callback, BoundaryScan(strict=True, report=False), logger=loggers)
+    try:
+        trainer.fit(model, loader((torch.rand(48, 1, 4, 4), torch.arange(48) % 3)))
+    finally:
+        wandb.finish()
+    (offline,) = offline_runs(folder)
+    expected = {snapshot.step: snapshot.scalars["net.2"]["angle_ratio"] for snapshot in callback.history}
+    assert list(expected) == [0, 4, 8]
+    return offline, loggers, callback, expected
+
+
+def test_wandb_curves_start_at_step_zero_on_the_axis_of_the_loss(logged):
+    run, _, callback, expected = logged
+    assert run.curve(KEY) == expected and list(run.curve("loss")) == list(range(8))
+    assert run.axes["geom*"] == "trainer/global_step"
+    assert {key.split("/")[0] for row in run.history for key in row if key.startswith("geom_")} == {
+        f"geom_{name}" for name in STARRED
+    }
+    assert run.summary[KEY] == expected[8]
+    assert run.summary["geometry_random/angle_ratio/net.2"] == callback.baseline.scalars["net.2"]["angle_ratio"]
+
+
+def test_wandb_histograms_images_and_tables(logged):
+    run, _, callback, expected = logged
+    histograms = run.curve("geometry_histograms/closest_inter_angle_ratio/net.4")
+    assert list(histograms) == [0, 4, 8]
+    assert (
+        histograms[8]["values"] == callback.history[-1].histograms["net.4"]["closest_inter_angle_ratio"].counts.tolist()
+    )
+    for name in ("depth_profiles", "heat_maps", "angles", "boundary_histograms", "pair_histograms", "mean_width"):
+        with Image.open(run.files / run.curve(f"geometry/{name}")[8]["path"]) as picture:
+            assert picture.width > 600 and len(picture.getcolors(1 << 24)) > 50
+    table = run.table("geometry/layers")
+    assert ["net.2", "latest", expected[8]] in [row[:3] for row in table["data"]]
+    assert {row[1] for row in table["data"]} == {"random", "start", "latest"}
+    chart = run.table("geometry_charts/angle_ratio_table")["data"]
+    assert {step: value for step, key, value in chart if key == "00 net.2"} == expected
+    hardest = run.table("geometry/hardest_samples")
+    assert len(hardest["data"]) == 24 and hardest["columns"][:4] == ["score", "index", "label", "image"]
+    assert hardest["data"][0][3] is not None
+
+
+def test_tensorboard_and_csv(logged):
+    _, loggers, callback, expected = logged
+    events = EventAccumulator(loggers[1].log_dir, {"histograms": 0, "scalars": 0}).Reload()
+    assert {event.step: event.value for event in events.Scalars(KEY)} == pytest.approx(expected)
+    assert [event.step for event in events.Scalars("loss")] == list(range(8))
+    assert [
+        e.histogram_value.num for e in events.Histograms("geometry_histograms/closest_inter_angle_ratio/net.4")
+    ] == [48] * 3
+    assert "geometry/depth_profiles" in events.Tags()["images"]
+    curves = csv_curves(loggers[2])
+    assert curves[KEY] == expected and list(curves["loss"]) == list(range(8))
+    assert curves["geometry_random/angle_ratio/net.2"] == {0: callback.baseline.scalars["net.2"]["angle_ratio"]}
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "updates"), [(m.GAN, {}, [0, 4, 8]), (m.Plain, {"accumulate_grad_batches": 3}, [0, 2, 4])]
+)
+def test_the_axis_counts_updates_as_lightning_does(model, options, updates):
+    logger = CSVLogger(".")
+    make_trainer(monitor(), logger=logger, **options).fit(model(), loader())
+    assert list(csv_curves(logger)["geom_mean_width/input"]) == updates
+
+
+@pytest.mark.parametrize(
+    ("log", "expected"),
+    [
+        ("default", {"mean_width", "mean_width_normalized", "rankme", "mean_norm"}),
+        ("all", {"mean_width", "mean_width_normalized", "mean_width_stderr", "rankme", "mean_norm"}),
+        (["mean_width_stderr", "mean_norm"], {"mean_width_stderr", "mean_norm"}),
+    ],
+)
+def test_log_chooses_for_loggers_alone(log, expected):
+    logger, callback = CSVLogger("."), monitor(log=log, metrics=["mean_width", "rankme", MeanNorm()])
+    trainer = make_trainer(callback, logger=logger)
+    trainer.fit(m.Plain(), loader())
+    assert {key[5:].split("/")[0] for key in csv_curves(logger) if key.startswith("geom_")} == expected
+    assert sum(key.startswith("geom_") for key in trainer.callback_metrics) == 3 * 5
+    assert callback.dirpath == Path(logger.log_dir).absolute() / "geometry"

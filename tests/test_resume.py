@@ -1,0 +1,84 @@
+import pickletools
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from torch import nn
+
+from lightning_geom import GeometryWarning, measure
+from lightning_geom.callbacks.record import Record
+from lightning_geom.reporting import load_run
+from tests import models as m
+from tests.models import loader, make_trainer
+from tests.reference import assert_same_scalars
+from tests.test_monitor import csv_rows, monitor, steps
+
+
+def train(callback, epochs, data=loader, resume=None, logger=False):
+    torch.manual_seed(0)
+    model, saver = m.Plain(), ModelCheckpoint("saved", "{epoch}", save_top_k=-1, enable_version_counter=False)
+    model.net.drop.p = 0  # Lightning does not restore generators.
+    trainer = make_trainer(callback, saver, max_epochs=epochs, enable_checkpointing=True, logger=logger)
+    trainer.fit(model, data(), ckpt_path=resume, weights_only=True)
+    return callback
+
+
+@pytest.mark.parametrize("data", [loader, lambda: loader(m.Stream())])
+@pytest.mark.parametrize("schedule", [{}, {"every_n_steps": 3}])
+@pytest.mark.parametrize("new_folder", [False, True])
+def test_a_resumed_run_equals_an_unbroken_one(new_folder, schedule, data):
+    options = {"probe_size": 30, "random_baseline": True, **schedule}
+    unbroken = train(monitor(dirpath="unbroken", **options), 4, data)
+    # The stopped run gets further than the checkpoint that is resumed.
+    stopped = train(monitor(**options), 3, data, logger=new_folder and CSVLogger("logs"))
+    resumed = train(monitor(**options), 4, data, "saved/epoch=1.ckpt", new_folder and CSVLogger("logs"))
+    assert (resumed.dirpath != stopped.dirpath) == new_folder
+    assert csv_rows(resumed.dirpath) == csv_rows(unbroken.dirpath)
+    assert steps(load_run(resumed.dirpath)) == steps(resumed) == steps(unbroken)
+    assert_same_scalars(resumed.baseline, unbroken.baseline, 0)
+    for a, b in zip(resumed.history, unbroken.history, strict=True):
+        for ours, theirs in zip(*(s.histograms["net.relu2"]["angle_ratio"] for s in (a, b)), strict=True):
+            np.testing.assert_allclose(ours, theirs, rtol=1e-12)
+
+
+def test_the_checkpoint_names_nothing_of_this_package():
+    train(monitor(random_baseline=True), 1, lambda: loader(m.Stream()))
+    with zipfile.ZipFile("saved/epoch=0.ckpt") as archive:
+        pickled = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
+    modules = {
+        argument.split(".")[0].split()[0] for op, argument, _ in pickletools.genops(pickled) if op.name == "GLOBAL"
+    }
+    assert modules == {"torch", "collections"}
+    assert torch.load("saved/epoch=0.ckpt", weights_only=True)["callbacks"]["GeometryMonitor"]["version"] == 1
+
+
+def test_the_state_stays_under_50_mb(tmp_path):
+    net = nn.Sequential(nn.Linear(8, 520), *(nn.Tanh() for _ in range(20)))
+    callback = monitor(metrics=["cka_to_start"])
+    make_trainer(callback).validate(m.Plain(net), loader(m.vectors(1024), 256), verbose=False)
+    state = callback.state_dict()
+    assert len(state["start"]) == 17
+    torch.save(state, tmp_path / "state.pt")
+    long_run = Record(history=[measure(net, m.vectors(100))] * 300).state_dict()
+    assert (tmp_path / "state.pt").stat().st_size + len(long_run["history"]) < 50e6
+    restored = Record.from_state_dict(long_run).history
+    assert len(restored) == 300 and restored[0].histograms and restored[-1].histograms and restored[5].scalars
+
+
+def test_another_probe_is_reported():
+    train(monitor(), 1)
+    with pytest.warns(GeometryWarning, match="probe differs"):
+        resumed = train(monitor(strict=False), 2, lambda: loader(m.vectors(seed=4)), "saved/epoch=0.ckpt")
+    assert resumed.history[-1].scalars["net.relu2"]["cka_to_start"] == pytest.approx(1)
+
+
+def test_a_newer_state_does_not_stop_training():
+    train(monitor(), 1)
+    checkpoint = torch.load("saved/epoch=0.ckpt", weights_only=True)
+    checkpoint["callbacks"]["GeometryMonitor"]["version"] = 99
+    torch.save(checkpoint, "newer.ckpt")
+    with pytest.warns(GeometryWarning, match="version is 99.*Upgrade"):
+        assert steps(train(monitor(strict=False), 2, resume="newer.ckpt")) == [4, 8]

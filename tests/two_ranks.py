@@ -1,0 +1,137 @@
+"""Run by `test_distributed.py` as each of two processes. Each scenario's result is saved for it to check."""
+
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import seed_everything
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torchmetrics import MetricCollection
+
+from lightning_geom import BoundaryScan, GeometryMonitor, GeometryWarning, metrics
+from tests import models as m
+from tests.test_metrics import sample
+
+SIZE = 61  # Odd, sorted by class, and an odd number of batches.
+
+
+class CpuFSDP(FSDPStrategy):
+    """Lightning's strategy insists on a GPU only through `device_id`."""
+
+    def _setup_model(self, model):
+        policy = ModuleWrapPolicy({nn.Linear})
+        return FullyShardedDataParallel(
+            model, auto_wrap_policy=policy, device_id=self.root_device, use_orig_params=True
+        )
+
+
+class Flaky(nn.Linear):
+    """Once armed, fails in the probe on one rank, in the middle of a sharded unit."""
+
+    failing_rank = None
+
+    def forward(self, x):
+        if not self.training and dist.is_initialized() and dist.get_rank() == Flaky.failing_rank:
+            raise torch.OutOfMemoryError("out of memory")
+        return super().forward(x)
+
+
+class Model(m.Plain):
+    def __init__(self, failing_rank=None):
+        torch.manual_seed(0)
+        super().__init__()
+        self.net.fc2, self.failing_rank = Flaky(40, 36), failing_rank
+
+    def configure_model(self):
+        if self.device_mesh is not None and self.device_mesh["tensor_parallel"].size() > 1:
+            parallelize_module(self.net.fc1, self.device_mesh["tensor_parallel"], ColwiseParallel())
+        elif self.device_mesh is not None:
+            for unit in (self.net.fc1, self.net.fc2, self.net):
+                fully_shard(unit, mesh=self.device_mesh["data_parallel"])
+
+    def on_train_epoch_start(self):
+        Flaky.failing_rank = self.failing_rank if self.current_epoch == 0 else None
+
+
+class StepOnly(Model):
+    forward = m.NoForward.forward
+
+
+STRATEGIES = {
+    "ddp": lambda: "ddp",
+    "fsdp": CpuFSDP,
+    "fsdp2": lambda: ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1),
+}
+
+
+def data():
+    return m.loader(m.vectors(SIZE), 9)
+
+
+def train(strategy, model, *callbacks, source=data, **options):
+    seed_everything(3, verbose=False)
+    trainer = m.make_trainer(*callbacks, strategy=strategy, devices=2, **options)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer.fit(model, source())
+    tensors = [*model.parameters(), *model.buffers()]
+    return {
+        "world_size": trainer.world_size,
+        "weights": [(t.to_local() if hasattr(t, "to_local") else t).flatten().tolist() for t in tensors],
+        "generator": torch.get_rng_state().tolist(),
+        "warnings": [str(warning.message) for warning in caught if warning.category is GeometryWarning],
+        "keys": sorted(trainer.callback_metrics),
+    }
+
+
+def monitored(name, model, folder, source=data, strict=True):
+    options = {"dirpath": folder, "strict": strict, "report": False}
+    monitor, rows = GeometryMonitor(random_baseline=True, **options), []
+    model.net.relu1.register_forward_hook(lambda module, args, _: rows.append(0 if module.training else len(args[0])))
+    scans = [BoundaryScan(**options)] if source is data else []
+    result = train(STRATEGIES[name](), model, monitor, *scans, source=source)
+    return result | {"history": monitor.history, "baseline": monitor.baseline, "rows": sum(rows)}
+
+
+def metric_results(rank):
+    results = {}
+    for name, shares in {"uneven": ([*range(90), 100], range(90, 120)), "empty": (range(120), [])}.items():
+        rows = torch.tensor(shares[rank], dtype=torch.long)
+        for indexed in (True, False) if name == "empty" else (True,):
+            collection = MetricCollection([getattr(metrics, kind)() for kind in metrics.__all__], compute_groups=False)
+            for part in rows.split(25) if len(rows) else ():
+                collection.update(*(column[part] for column in sample()), indices=part if indexed else None)
+            results[name, indexed] = collection.compute()
+    return results
+
+
+def main(folder, rank):
+    results = {}
+    # Each rank has its own folder, as on nodes with no shared disk.
+    own = folder / f"rank{rank}"
+    for name, strategy in STRATEGIES.items():
+        results[name, "bare"] = train(strategy(), Model())
+        results[name, "monitored"] = monitored(name, Model(), own / name)
+        results[name, "step only"] = monitored(name, StepOnly(), own / "other")
+        results[name, "stream"] = monitored(name, Model(), own / "other", lambda: m.loader(m.Stream(count=SIZE), 9))
+        for failing in (0, 1):
+            results[name, "fault", failing] = monitored(name, Model(failing), own / "other", strict=False)
+    saver = ModelCheckpoint(folder / "saved", monitor="geom_scale/net.relu2")
+    results["watched"] = train("ddp", Model(), saver, GeometryMonitor(report=False), enable_checkpointing=True)
+    results["metrics"] = metric_results(rank)
+    try:
+        train(ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2), Model(), GeometryMonitor())
+    except ValueError as error:
+        results["tensor parallel"] = str(error)
+    torch.save(results, folder / f"results{rank}.pt")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))

@@ -38,3 +38,22 @@ def sparse(samples: int, features: int, sparsity: int, atoms: int, classes: int 
     support = torch.rand(samples, atoms, generator=generator).topk(sparsity).indices
     codes = torch.zeros(samples, atoms).scatter_(1, support, torch.randn(samples, sparsity, generator=generator))
     return Drawn(_into_ball(codes @ dictionary.T), codes.abs().argmax(1) % classes, dictionary)
+
+
+def project_on_subspaces(points: Tensor, basis: Tensor) -> Tensor:
+    """Each row's nearest point in the union of a mixture's subspaces."""
+    coefficients = points @ basis
+    nearest = coefficients.norm(dim=2).argmax(0)
+    return (basis[nearest] @ coefficients[nearest, torch.arange(len(points)), :, None])[..., 0]
+
+
+def project_on_atoms(points: Tensor, dictionary: Tensor, sparsity: int) -> Tensor:
+    """Each row as a combination of `sparsity` atoms, by orthogonal matching pursuit: the exact search is NP-hard."""
+    support = torch.empty(len(points), 0, dtype=torch.long)
+    fitted = torch.zeros_like(points)
+    for _ in range(sparsity):
+        scores = ((points - fitted) @ dictionary).abs().scatter(1, support, -1)
+        support = torch.cat([support, scores.argmax(1, keepdim=True)], 1)
+        span = torch.linalg.qr(dictionary.T[support].mT).Q
+        fitted = (span @ (span.mT @ points[..., None]))[..., 0]
+    return fitted

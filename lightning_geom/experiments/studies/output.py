@@ -41,6 +41,12 @@ def label(ax: Axes, title: str, x: str, y: str) -> None:
         ax.legend(fontsize=8, frameon=False)
 
 
+def _text(cell: object) -> str:
+    if not isinstance(cell, float):
+        return str(cell or "")
+    return f"{cell:.0f}" if cell.is_integer() else f"{cell:.4g}"
+
+
 def publish(job: Job, rows: Sequence[Row], figures: Mapping[str, Figure]) -> None:
     """Write `results.csv` and `figures/*.png`, print the table, and give the logger what it can show."""
     table = [
@@ -54,8 +60,7 @@ def publish(job: Job, rows: Sequence[Row], figures: Mapping[str, Figure]) -> Non
     files = {f"figures/{name}": job.outputs["figures"] / f"{name}.png" for name in figures}
     for figure, path in zip(figures.values(), files.values(), strict=True):
         figure.savefig(path, dpi=110)
-    shown = ([f"{cell:.4g}" if isinstance(cell, float) else str(cell or "") for cell in row] for row in table)
-    print_table(job.name, Row._fields, shown)
+    print_table(job.name, Row._fields, ([_text(cell) for cell in row] for row in table))
 
     logger = job.logger
     scalars = {f"results_{row.quantity}/{row.case}": float(row.measured) for row in table}

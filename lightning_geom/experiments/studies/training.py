@@ -5,15 +5,17 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 from matplotlib.figure import Figure
+from torch import Tensor
 from typing_extensions import override
 
-from lightning_geom import GeometryMonitor, Snapshot, measure, reporting
-from lightning_geom.experiments.errors import UsageError, reading_options
+from lightning_geom import GeometryMonitor, Snapshot, init_gaussian, measure, reporting
+from lightning_geom.experiments.datamodule import Data
+from lightning_geom.experiments.errors import UsageError
 from lightning_geom.experiments.job import Job
+from lightning_geom.experiments.splits import Samples
 from lightning_geom.experiments.studies.options import check_counts, check_layer
 from lightning_geom.experiments.studies.output import Row, publish
 
-GAUSSIAN = {"_target_": "lightning_geom.init_gaussian"}
 # How the paper says that a trained network compares with the random one.
 _CLAIMS: dict[str, Any] = {
     "euclidean_ratio_intra": "~",
@@ -85,15 +87,26 @@ def stages(job: Job, layer: str | None, paper_error: float | None) -> None:
     publish(job, rows, _figures({"random": monitor.baseline, **trained}, layer))
 
 
+class _Prepared:
+    def __init__(self, data: Data) -> None:
+        self.data = data
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self.data.prepare(self.data.splits.val[index][0][None])[0]
+
+
 def pretrained(job: Job, layer: str | None, samples: int) -> None:
     """The network that `init` loads beside the same one with Gaussian weights."""
     check_counts(4, samples=samples)
-    config, snapshots = job.config, {}
-    for name, init in ((config.init.name, None), ("random", GAUSSIAN | {"seed": config.seed, "gain": 2.0})):
-        model = job.model(init).to(job.trainer([], logged=False).strategy.root_device)
-        with reading_options("study"):
-            layers = config.model.layers and list(config.model.layers)
-            snapshots[name] = measure(model, job.data.held_out(samples), layers=layers, probe_size=samples)
-        check_layer(layer, [measured for measured in snapshots[name].scalars if measured != "input"])
-    random = snapshots.pop("random")
-    publish(job, _compare(random, snapshots, layer), _figures({"random": random, **snapshots}, layer))
+    config, held_out, snapshots = job.config, job.data.splits.val, []
+    # From a whole data set, `measure` draws several members of each class that it takes, even of 1,000 classes.
+    data = Samples(_Prepared(job.data), held_out.targets, held_out.classes)
+    layers = config.model.layers and list(config.model.layers)
+    model = job.model().to(job.trainer([], logged=False).strategy.root_device)
+    for is_random in (False, True):
+        if is_random:
+            init_gaussian(model, seed=config.seed)
+        snapshots.append(measure(model, data, layers=layers, probe_size=samples, seed=config.seed))
+        check_layer(layer, [name for name in snapshots[-1].scalars if name != "input"])
+    trained, random = {config.init.name: snapshots[0]}, snapshots[1]
+    publish(job, _compare(random, trained, layer), _figures({"random": random, **trained}, layer))

@@ -29,7 +29,8 @@ def run(job: Job, draws: int, samples: int) -> None:
     by_draw = torch.stack([by_depth[-1], *(_correct(job, hidden, seed + k, *held_out) for k in range(1, draws))])
     accuracy = by_depth.mean(1)
     # The winner's score on the samples that chose it would be biased upwards.
-    choosing, scoring = by_draw[:, ::2].mean(1), by_draw[:, 1::2].mean(1)
+    order = torch.randperm(by_draw.shape[1], generator=torch.Generator().manual_seed(seed))
+    choosing, scoring = (half.mean(1) for half in by_draw[:, order].chunk(2, 1))
     best = int(choosing.argmax())
 
     rows = [Row("accuracy", "0 frozen", accuracy[0])]

@@ -15,6 +15,9 @@ resume: null # a checkpoint of this application to continue from
 name: null # the run's name; by default model-data-init
 study: null # set by `experiment`
 
+init:
+  path: null # for init=checkpoint; it stands here so that a sweep over `init` can set it
+
 hydra:
   job:
     name: train

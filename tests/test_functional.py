@@ -165,6 +165,12 @@ def test_neighbour_quantities():
     x = torch.randn(90, 40) + 0.4 * labels[:, None]
     expected = cross_val_score(KNeighborsClassifier(1), x.numpy(), labels.numpy(), cv=LeaveOneOut()).mean()
     assert F.knn_accuracy(x, labels) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("count", "classes"), [(88, 3), (88, 20), (4400, 7)])
+@pytest.mark.parametrize("kind", ["offset", "tight clusters", "duplicates"])
+def test_boundary_scores(kind, count, classes):
+    x, labels = HARD[kind](count, 34), (torch.arange(count) % classes)[torch.randperm(count)]
     scores = reference.boundary_scores(reference.rows(x), labels.numpy())
     np.testing.assert_allclose(F.boundary_scores(x, labels), scores, rtol=1e-5)
 

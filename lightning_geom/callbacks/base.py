@@ -23,7 +23,8 @@ def _log_folder(trainer: Trainer) -> tuple[str, str]:
     logger = trainer.logger
     if logger is None:
         return trainer.default_root_dir, "run"
-    title = getattr(logger.experiment, "name", None)  # For W&B this starts the run, which sets its version.
+    # For W&B this starts the run, which sets its version.
+    title = getattr(getattr(logger, "experiment", None), "name", None)
     version = f"version_{logger.version}" if isinstance(logger.version, int) else logger.version or ""
     parts = [logger.save_dir or trainer.default_root_dir, logger.name or "", version]
     name = title if isinstance(title, str) else "/".join(filter(None, parts[1:]))

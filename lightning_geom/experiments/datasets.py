@@ -55,7 +55,7 @@ def from_torchvision(name: str, root: Path, download: bool) -> Splits:
     kind, folder = _TORCHVISION[name]
 
     def read(download: bool) -> Splits:
-        return Splits(name, *(_torchvision_split(kind, root, train, download) for train in (True, False)))  # type: ignore[arg-type]
+        return Splits(name, *(_torchvision_split(kind, root, train, download) for train in (True, False)))
 
     try:
         return read(False)

@@ -57,7 +57,8 @@ def _load(model: nn.Module, state: Mapping[str, Tensor], origin: object) -> None
     ]
     if listed:
         raise ValueError(
-            f"{origin} does not fit this model. Keys {'; '.join(listed)}. Choose the `model` and `data` it was made for."
+            f"{origin} does not fit this model. Keys {'; '.join(listed)}. "
+            "Choose the `model` and `data` it was made for."
         )
     model.load_state_dict(state, strict=False)
 

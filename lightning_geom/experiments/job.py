@@ -43,6 +43,10 @@ def _is_first_process() -> bool:
     return bool(rank_zero_only.rank == 0)  # type: ignore[attr-defined]
 
 
+def _is_sweep() -> bool:
+    return HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
+
+
 class Job:
     """Each part is built on first use, so that a study pays only for what it needs."""
 
@@ -80,7 +84,11 @@ class Job:
         with reading_options("model"):
             network = _call(config.model, without=_MODEL_FACTS, shape=data.shape, classes=data.classes)
         with reading_options("init"):
-            _call(OmegaConf.create(init) if init else config.init, network, without=["name"])
+            node = OmegaConf.create(init) if init else config.init
+            reads_file = node.get("name") == "checkpoint"
+            if node.get("path") and not reads_file and not _is_sweep():
+                raise ValueError("init.path is read only by init=checkpoint. Add that, or remove the path.")
+            _call(node, network, without=["name"] if reads_file else ["name", "path"])
         with reading_options("optimizer"):
             optimizer = _call(config.optimizer, without=["one_cycle"], _partial_=True)
             optimizer([torch.zeros(1)])  # Bad options show here, and not in the middle of `fit`.
@@ -99,12 +107,11 @@ class Job:
                 callbacks=callbacks,
                 logger=False,
             )
-        if trainer.strategy.launcher is not None and HydraConfig.initialized():
-            if HydraConfig.get().mode == RunMode.MULTIRUN or self.config.study:
-                raise UsageError(
-                    "Sweeps (-m) and experiments cannot use several processes, because each would run all the jobs "
-                    "again. Use trainer=gpu or trainer=cpu, or start one command for each setting."
-                )
+        if trainer.strategy.launcher is not None and (_is_sweep() or self.config.study):
+            raise UsageError(
+                "Sweeps (-m) and experiments cannot use several processes, because each would run all the jobs "
+                "again. Use trainer=gpu or trainer=cpu, or start one command for each setting."
+            )
         if logged:
             trainer.logger = self.logger
         return trainer
@@ -154,11 +161,16 @@ class Job:
         return trainer
 
 
+def _is_no_advertisement(record: logging.LogRecord) -> bool:
+    return "Tip:" not in record.getMessage()
+
+
 def _quieten() -> None:
     """Hide advice that a user of this application cannot act on."""
     warnings.filterwarnings("ignore", ".*does not have many workers", PossibleUserWarning)
     warnings.filterwarnings("ignore", ".*smaller than the logging interval", PossibleUserWarning)
     warnings.filterwarnings("ignore", ".*isinstance.treespec, LeafSpec")
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_no_advertisement)
 
 
 def run_job(config: DictConfig) -> None:

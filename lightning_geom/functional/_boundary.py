@@ -29,10 +29,6 @@ def _extreme(block: Tensor, allowed: Tensor, largest: bool) -> tuple[Tensor, Ten
     return value.masked_fill_(missing, math.nan), index.masked_fill_(missing, -1)
 
 
-def boundary_of_block(block: Tensor, same: Tensor, other: Tensor) -> BoundaryPoints:
-    return BoundaryPoints(*_extreme(block, same, largest=True), *_extreme(block, other, largest=False))
-
-
 class Classes:
     """Label codes, with the dense class masks that every layer shares."""
 
@@ -53,7 +49,7 @@ class Classes:
         return same, other
 
 
-def _search_coordinates(cloud: PointCloud, order: Tensor, space: Space, dtype: torch.dtype) -> Tensor:
+def search_coordinates(cloud: PointCloud, order: Tensor, space: Space, dtype: torch.dtype) -> Tensor:
     """Centred rows in the given order. Angles rank as distances between unit rows do."""
     parts = order.split(chunk_length(cloud.rows))
 
@@ -75,7 +71,7 @@ def _search_tiles(cloud: PointCloud, codes: Tensor, space: Space, dtype: torch.d
         order = order[cloud.norms[order] > 0]
     if len(order) == 0:
         return order
-    centred = _search_coordinates(cloud, order, space, dtype)
+    centred = search_coordinates(cloud, order, space, dtype)
     spreads = row_norms(centred).square_()
     doubtful = torch.zeros_like(order, dtype=torch.bool)
     partners = search_partners(centred, codes[order])
@@ -104,8 +100,9 @@ def find_boundary(cloud: PointCloud, classes: Classes, space: Space) -> Boundary
         if len(redo) == 0:
             return found
     for own, block in cloud.blocks(space, redo):
-        for column, part in zip(found, boundary_of_block(block, *classes.masks(own)), strict=True):
-            column[own] = part
+        same, other = classes.masks(own)
+        found.farthest_intra[own], found.farthest_intra_index[own] = _extreme(block, same, largest=True)
+        found.closest_inter[own], found.closest_inter_index[own] = _extreme(block, other, largest=False)
     return found
 
 

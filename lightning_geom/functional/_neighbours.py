@@ -6,10 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_geom.functional._arithmetic import full_precision
-from lightning_geom.functional._boundary import Classes, boundary_of_block
-from lightning_geom.functional._cloud import PointCloud
+from lightning_geom.functional._arithmetic import full_precision, row_norms
+from lightning_geom.functional._boundary import Classes, search_coordinates
+from lightning_geom.functional._cloud import CANCELLATION, PointCloud
 from lightning_geom.functional._labels import Labels, label_codes
+from lightning_geom.functional._tiles import search_neighbours, smallest
 
 SCORE_NEIGHBOURS = 10
 
@@ -38,17 +39,50 @@ class Hardness(NamedTuple):
     score: Tensor
 
 
+def _exact_partners(block: Tensor, same: Tensor, other: Tensor, count: int) -> Tensor:
+    """The columns of `search_neighbours`, from exact distances."""
+    searches = ((-block, same, 1), (block, same, count), (block, other, count))
+    return torch.cat([smallest(torch.where(mask, values, math.inf), number) for values, mask, number in searches], 1)
+
+
+def _partner_distances(cloud: PointCloud, own: Tensor, partners: Tensor) -> Tensor:
+    distances = cloud.between(own.repeat_interleave(partners.shape[1]), partners.flatten().clamp(min=0), "euclidean")
+    return distances.view_as(partners).masked_fill_(partners < 0, math.nan)
+
+
 def hardness(cloud: PointCloud, classes: Classes, index: Tensor, neighbours: int = SCORE_NEIGHBOURS) -> Hardness:
-    """Boundary points and scores of the rows `index` (ascending), against all rows."""
-    parts = []
-    for own, block in cloud.blocks("euclidean", index):
-        masks = classes.masks(own)
-        means = []
-        for mask in masks:
-            nearest = torch.where(mask, block, math.inf).topk(min(neighbours, len(cloud)), largest=False).values
-            means.append(nearest.masked_fill_(nearest.isinf(), math.nan).nanmean(1))
-        parts.append((*boundary_of_block(block, *masks), means[0] / means[1]))
-    return Hardness(*map(torch.cat, zip(*parts, strict=True)))
+    """Boundary points and scores of the rows `index`, against all rows."""
+    partners = index.new_full((len(cloud), 1 + 2 * neighbours), -1)
+    distances = torch.full_like(partners, math.nan, dtype=torch.float64)
+    if len(index) and cloud.finite:
+        order = classes.codes.argsort(stable=True)
+        centred = search_coordinates(cloud, order, "euclidean", cloud.dtype)
+        spreads = row_norms(centred).square_()
+        doubtful = torch.zeros_like(order, dtype=torch.bool)
+        for part, found in search_neighbours(
+            centred, classes.codes[order], order.argsort()[index].sort().values, neighbours
+        ):
+            own = order[part]
+            partners[own] = torch.where(found < 0, -1, order[found])
+            distances[own] = _partner_distances(cloud, own, partners[own])
+            # A wrong pick is off by rounding, which matters only if the last one picked is itself that close.
+            last = [0, neighbours, 2 * neighbours]
+            floor = CANCELLATION[cloud.dtype] / 16 * (spreads[part, None] + spreads[found[:, last]])
+            doubtful[own] = (distances[own][:, last].square() < floor).any(1)
+        del centred
+        for own, block in cloud.blocks("euclidean", doubtful.nonzero().flatten()) if doubtful.any() else ():
+            partners[own] = _exact_partners(block, *classes.masks(own), neighbours)
+            distances[own] = _partner_distances(cloud, own, partners[own])
+    partners, distances = partners[index], distances[index]
+    intra, inter = distances[:, 1:].split(neighbours, 1)
+    column = inter.nan_to_num(math.inf).argmin(1, keepdim=True)
+    return Hardness(
+        distances[:, 0],
+        partners[:, 0],
+        inter.gather(1, column)[:, 0],
+        partners.gather(1, column + 1 + neighbours)[:, 0],
+        intra.nanmean(1) / inter.nanmean(1),
+    )
 
 
 @full_precision()

@@ -1,6 +1,7 @@
-"""The search for boundary partners in a large set: upper tiles of class-sorted rows, never N x N."""
+"""Searches for partners in a large set of class-sorted rows, a tile at a time and never N x N."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -61,3 +62,32 @@ def search_partners(centred: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
                 tile.fill_diagonal_(-math.inf)
             farthest.offer(tile, top, left)
     return farthest.index, closest.index
+
+
+def smallest(values: Tensor, count: int, offset: int = 0) -> Tensor:
+    """Per row, the columns of the `count` smallest finite values, plus `offset`, filled up with -1."""
+    found = values.topk(min(count, values.shape[1]), largest=False)
+    index = (found.indices + offset).masked_fill_(found.values.isinf(), -1)
+    return torch.nn.functional.pad(index, (0, count - index.shape[1]), value=-1)
+
+
+def search_neighbours(centred: Tensor, labels: Tensor, rows: Tensor, count: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield parts of `rows` (ascending) with the rows that each is compared with, -1 for none.
+
+    The columns are the farthest same-class row, then the `count` nearest same-class rows, then the `count`
+    nearest other-class rows. `centred` is sorted by label, so class mates lie in a narrow band.
+    """
+    spreads = row_norms(centred).square_().to(centred.dtype)
+    length = max(32, 16 * _TILE.get(centred.device.type, 1024) ** 2 // len(centred))
+    buffer = centred.new_empty(min(length, len(rows)), len(centred))
+
+    for part in rows.split(length):
+        # A row's own norm shifts all its distances alike, so ranking does without it.
+        block = torch.addmm(spreads, centred[part], centred.T, alpha=-2, out=buffer[: len(part)])
+        left, right = (int(torch.searchsorted(labels, labels[part[k]], right=bool(k))) for k in (0, -1))
+        band, same = block[:, left:right], labels[part, None] == labels[left:right]
+        mates = same.scatter(1, part[:, None] - left, False)
+        farthest = smallest(torch.where(mates, -band, math.inf), 1, left)
+        intra = smallest(torch.where(mates, band, math.inf), count, left)
+        band.masked_fill_(same, math.inf)
+        yield part, torch.cat([farthest, intra, smallest(block, count)], 1)

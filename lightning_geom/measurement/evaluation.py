@@ -36,7 +36,7 @@ def _run_users_metric(template: Metric, view: LayerView, labels: Tensor | None) 
     metric.dist_sync_on_step = False
     offered = {
         "features": rows,
-        "reference": view.reference and view.reference.cloud.rows,
+        "reference": None if view.reference is None else view.reference.cloud.rows,
         "labels": labels,
         "indices": torch.arange(len(rows), device=rows.device),
     }

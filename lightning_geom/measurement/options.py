@@ -44,7 +44,7 @@ def _selectors(layers: Layers) -> list[Selector] | None:
             raise TypeError(f"`layers` takes module names, globs and module classes, got a {type(item).__name__}.")
     if not found:
         raise ValueError("`layers` is empty. Name at least one layer, or pass None for the automatic choice.")
-    return found  # type: ignore[return-value]
+    return found
 
 
 @dataclass(kw_only=True)

@@ -119,6 +119,6 @@ def select(batch: Any, count: int, rows: list[int]) -> Any:
             axis = next((axis for axis, size in enumerate(leaf.shape[:2]) if size == count), None)
             index = torch.tensor(rows, device=leaf.device)
             chosen[id(leaf)] = leaf.detach().clone() if axis is None else leaf.detach().index_select(axis, index)
-        elif (_is_column(leaf) or getattr(leaf, "ndim", 0)) and len(leaf) == count:
+        elif (_is_column(leaf) or getattr(leaf, "ndim", 0) > 0) and len(leaf) == count:
             chosen[id(leaf)] = [leaf[row] for row in rows] if _is_column(leaf) else leaf[rows]
     return copy.deepcopy(batch, chosen)

@@ -91,7 +91,7 @@ class _Fetch(Dataset[Batch]):
         return Batch(self.collate(samples), len(group))
 
 
-def _unchanged(batch: Batch) -> Batch:
+def _unchanged(batch: Any) -> Any:
     return batch
 
 

@@ -18,6 +18,9 @@ from lightning_geom.reporting.tables import stages
 STYLE: Any = {
     "font.size": 9,
     "axes.titlesize": 9.5,
+    "axes.titley": 1.0,
+    "figure.autolayout": False,
+    "figure.constrained_layout.use": False,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.formatter.useoffset": False,
@@ -32,10 +35,10 @@ _MAX_TICKS = 20
 _MAX_NAME = 28
 
 
-def plain(text: str) -> str:
-    """A name that matplotlib will not read as mathematics, cut to fit an axis."""
+def plain(text: str, limit: int = _MAX_NAME) -> str:
+    """A name that matplotlib will not read as mathematics, cut to fit."""
     text = "".join(character if character.isprintable() else " " for character in text)
-    return (text if len(text) <= _MAX_NAME else f"…{text[1 - _MAX_NAME :]}").replace("$", r"\$")
+    return (text if len(text) <= limit else f"…{text[1 - limit :]}").replace("$", r"\$")
 
 
 def render(figure: Figure, kind: str) -> bytes:
@@ -67,22 +70,39 @@ def curves(runs: list[Run]) -> list[Curve]:
             label = "random weights" if stage == "random" else f"{stage} (step {snapshot.step})"
             colour = _STAGE_COLOURS[stage] if len(runs) == 1 else _COLOURS[number % len(_COLOURS)]
             style = {"color": colour, "linestyle": _STAGE_LINES[stage], "linewidth": 1.7}
-            found.append(Curve(label if len(runs) == 1 else f"{plain(run.name)}: {label}", snapshot, style))
+            if len(runs) > 1:
+                label = plain(run.name, 48) + f": {label}" * (len(stages(run)) > 1)
+            found.append(Curve(label, snapshot, style))
     return found
 
 
-def grid(count: int, columns: int, height: float, extra: float = 0.5) -> tuple[Figure, list[Axes]]:
+def grid(
+    count: int, columns: int, height: float, below: float = 0.5, left: float = 0.7, right: float = 0.15
+) -> tuple[Figure, list[Axes]]:
+    """Panels of `height` inches, with room around them. Automatic layout would triple the drawing time."""
     columns = min(columns, count)
-    rows = math.ceil(count / columns)
-    figure = NotebookFigure(figsize=(max(6.0, min(12.0, 4.0 * columns)), rows * height + extra), layout="constrained")
+    rows, above, gap = math.ceil(count / columns), 0.35, 0.75
+    width, total = max(6.0, min(12.0, 4.0 * columns)), rows * (above + height + below)
+    panel = (width - left - right - gap * (columns - 1)) / columns
+    figure = NotebookFigure(figsize=(width, total))
+    figure.subplots_adjust(
+        left / width, below / total, 1 - right / width, 1 - above / total, gap / panel, (above + below) / height
+    )
     return figure, [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
 
 
-def legend(figure: Figure, lines: list[Curve], *more: Line2D) -> None:
+def legend(figure: Figure, lines: list[Curve], *more: Line2D, title: str | None = None) -> None:
+    """Grow the figure by a legend on top."""
     handles = [Line2D([], [], **line.style) for line in lines]
     labels = [*(line.label for line in lines), *(str(handle.get_label()) for handle in more)]
-    columns = min(len(labels), 5 if max(map(len, labels)) < 36 and figure.get_figwidth() > 8 else 2)
-    figure.legend([*handles, *more], labels, loc="outside upper center", ncols=columns, frameon=False)
+    columns = max(1, min(len(labels), int(figure.get_figwidth() / (0.6 + 0.068 * max(map(len, labels))))))
+    before = figure.get_figheight()
+    after = before + 0.12 + 0.2 * (math.ceil(len(labels) / columns) + bool(title))
+    figure.set_figheight(after)
+    figure.subplots_adjust(
+        bottom=figure.subplotpars.bottom * before / after, top=figure.subplotpars.top * before / after
+    )
+    figure.legend([*handles, *more], labels, loc="upper center", ncols=columns, frameon=False, title=title)
 
 
 def layer_ticks(layers: list[str]) -> tuple[range, list[str]]:
@@ -91,5 +111,5 @@ def layer_ticks(layers: list[str]) -> tuple[range, list[str]]:
 
 
 def name_room(layers: list[str]) -> float:
-    """Inches that slanted layer names take."""
-    return 0.05 * min(_MAX_NAME, max(map(len, layers)))
+    """Inches that the longest layer name takes."""
+    return 0.07 * min(_MAX_NAME, max(map(len, layers)))

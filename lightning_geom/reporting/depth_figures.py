@@ -19,14 +19,14 @@ def heat_maps(run: Run) -> Figure | None:
     picked = np.unique(np.linspace(0, len(run.history) - 1, _MAX_COLUMNS).round().astype(int))
     columns = [*([run.baseline] if run.baseline else []), *(run.history[k] for k in picked)]
     layers = layers_of([run])
-    figure, axes = grid(len(quantities), 3, 1.3 + 0.13 * min(len(layers), 20), extra=0)
-    ticks = np.unique(np.linspace(bool(run.baseline), len(columns) - 1, 4).round().astype(int))
+    figure, axes = grid(len(quantities), 3, 0.8 + 0.11 * min(len(layers), 20), left=0.5 + name_room(layers), right=0.7)
+    ticks = range(bool(run.baseline), len(columns), -(-len(picked) // 5))
     for number, (ax, quantity) in enumerate(zip(axes, quantities, strict=True)):
         values = np.array([[value(snapshot, layer, quantity) for snapshot in columns] for layer in layers])
         ax.set_facecolor("#eeeeee")
         image = ax.imshow(np.ma.masked_invalid(values), aspect="auto", interpolation="none")
-        figure.colorbar(image, ax=ax, pad=0.02)
-        ax.set(title=plain(quantity) if quantity not in HEADLINES else quantity, xlabel="step")
+        figure.colorbar(image, cax=ax.inset_axes((1.02, 0, 0.035, 1))).ax.locator_params(nbins=4)
+        ax.set(title=plain(quantity, 36), xlabel="step")
         ax.set_xticks(ticks, [str(columns[k].step) for k in ticks])
         if run.baseline:
             ax.axvline(0.5, color="white", linewidth=2.5)
@@ -51,19 +51,20 @@ def _profile(ax: Axes, lines: list[Curve], layers: list[str], quantity: str, lab
         ax.yaxis.set_major_formatter("{x:g}")
         ax.yaxis.set_minor_formatter(LogFormatter(labelOnlyBase=True))
     elif len(finite) and np.ptp(finite) < 1e-3 * abs(finite.max()):
-        ax.set_ylim(sorted((0.95 * finite.max(), 1.05 * finite.max())))
+        ax.set_ylim(*sorted((0.95 * finite.max(), 1.05 * finite.max())))
     if quantity in HEADLINES and quantity.endswith(("angle_ratio", "euclidean_ratio")):
         ax.axhline(1, color="#cccccc", linewidth=0.8, zorder=0)
     ax.set_xticks(*layer_ticks(layers), rotation=55, ha="right", rotation_mode="anchor", fontsize=8)
-    title = quantity if quantity in HEADLINES else plain(quantity)
-    ax.set(title=title, xlabel="layer", ylabel=label, xlim=(-0.5, len(layers) - 0.5))
+    ax.set(title=plain(quantity, 36), xlabel="layer", ylabel=label, xlim=(-0.5, len(layers) - 0.5))
 
 
-def _profiles(runs: list[Run], labels: dict[str, str], columns: int) -> Figure | None:
+def _profiles(runs: list[Run], labels: dict[str, str]) -> Figure | None:
+    measured = {name for run in runs for row in run.history[-1].scalars.values() for name in row}
+    labels = {name: label for name, label in labels.items() if name in measured}
     if not labels:
         return None
     lines, layers = curves(runs), layers_of(runs)
-    figure, axes = grid(len(labels), columns, 2.5 + name_room(layers))
+    figure, axes = grid(len(labels), 3, 1.9, below=0.45 + 0.75 * name_room(layers), left=0.8)
     for ax, (quantity, label) in zip(axes, labels.items(), strict=True):
         _profile(ax, lines, layers, quantity, label)
     legend(figure, lines)
@@ -71,11 +72,11 @@ def _profiles(runs: list[Run], labels: dict[str, str], columns: int) -> Figure |
 
 
 def depth_profiles(runs: list[Run]) -> Figure | None:
-    return _profiles(runs, {name: HEADLINES.get(name, "value") for name in shown_quantities(runs)}, 3)
+    return _profiles(runs, {name: HEADLINES.get(name, "value") for name in shown_quantities(runs)})
 
 
 def mean_width(runs: list[Run]) -> Figure | None:
     if "mean_width_normalized" not in shown_quantities(runs):
         return None
     labels = {"mean_width": "mean width", "mean_width_normalized": HEADLINES["mean_width_normalized"]}
-    return _profiles(runs, labels | {"scale": "distance gain over the reference"}, 3)
+    return _profiles(runs, labels | {"scale": "distance gain over the reference"})

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from numpy.typing import NDArray
 
 from lightning_geom.reporting.canvas import curves, grid, legend, plain
 from lightning_geom.reporting.stored import Run
@@ -33,7 +34,7 @@ def angle_maps(runs: list[Run]) -> Figure | None:
     layers = spread_layers(list(dict.fromkeys(layer for line in lines for layer in line.snapshot.angle_maps)))
     if not layers:
         return None
-    figure, axes = grid(len(layers), 3, 3.4)
+    figure, axes = grid(len(layers), 3, 2.7)
     angles = torch.linspace(0, math.pi, 100)
     for ax, layer in zip(axes, layers, strict=True):
         depth = 1
@@ -53,6 +54,15 @@ def angle_maps(runs: list[Run]) -> Figure | None:
     return figure
 
 
+def _outline(counts: NDArray[np.int64], edges: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """A histogram as a density curve. Outliers count towards the end bins, and few samples get wider bins."""
+    merged = 1 if counts.sum() > 4000 else 2 if counts.sum() > 400 else 4
+    counts = np.add.reduceat(counts, range(0, len(counts), merged))
+    step = edges[2] - edges[1]
+    middles = edges[1] - step + step * merged * (np.arange(-1, len(counts) + 1) + 0.5)
+    return middles, np.pad(counts / counts.sum() / (step * merged), 1)
+
+
 def histograms(runs: list[Run], layer: str | None, panels: dict[str, str]) -> Figure | None:
     """One row per entry of `panels`. Without a `layer`, each run shows the features that its head reads."""
     lines = curves(runs)
@@ -66,20 +76,22 @@ def histograms(runs: list[Run], layer: str | None, panels: dict[str, str]) -> Fi
     ]
     if not cells:
         return None
-    figure, axes = grid(len(cells), 4, 2.4, extra=0.7)
+    figure, axes = grid(len(cells), 4, 1.7)
+    # Panels of one column share their range, since the rows are there to be compared.
+    limits: dict[str, list[float]] = {}
     for ax, (title, quantity, unit, is_ratio) in zip(axes, cells, strict=True):
-        limits = []
+        unchanged = 1 if is_ratio else 0
+        ax.axvline(unchanged, color="#bbbbbb", linewidth=0.8, zorder=0)
+        limits.setdefault(unit, [unchanged])
         for line, table in zip(lines, tables, strict=True):
             if quantity in table:
-                counts, edges = table[quantity]
-                density = counts / counts.sum() / np.diff(edges)
-                ax.stairs(density, edges, **line.style | {"linewidth": 1.3})
-                ax.stairs(density, edges, fill=True, color=line.style["color"], alpha=0.12)
-                limits += [2 * edges[1] - edges[2], 2 * edges[-2] - edges[-3]]
-        ax.axvline(1 if is_ratio else 0, color="#bbbbbb", linewidth=0.8, zorder=0)
-        limits.append(1 if is_ratio else 0)
-        margin = 0.04 * (max(limits) - min(limits))
-        ax.set(title=title, xlabel=unit, ylabel="density", xlim=(min(limits) - margin, max(limits) + margin))
-    figure.supxlabel(f"at layer {', '.join(map(plain, dict.fromkeys(layers)))}", fontsize=10)
-    legend(figure, lines)
+                x, density = _outline(*table[quantity])
+                ax.plot(x, density, **line.style)
+                ax.fill_between(x, density, color=line.style["color"], alpha=0.12, linewidth=0)
+                limits[unit] += [x[0], x[-1]]
+        ax.set(title=title, xlabel=unit, ylabel="density", ylim=(0, None))
+    for ax, (_, _, unit, _) in zip(axes, cells, strict=True):
+        margin = 0.04 * np.ptp(limits[unit])
+        ax.set_xlim(min(limits[unit]) - margin, max(limits[unit]) + margin)
+    legend(figure, lines, title=f"Layer {', '.join(map(plain, dict.fromkeys(layers)))}")
     return figure

@@ -1,0 +1,1 @@
+"""Speed and memory against their floors. Run `python -m benchmarks --help`."""

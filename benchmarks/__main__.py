@@ -1,0 +1,37 @@
+"""Print the table of docs/performance.md. Use an idle machine."""
+
+import argparse
+import multiprocessing
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+
+from benchmarks.harness import Bench
+from benchmarks.suite import SUITE, run
+from lightning_geom.experiments.image_folder import image_folder
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("cifar10", type=Path, help="CIFAR-10 as an image folder")
+    parser.add_argument("checkpoint", type=Path, help="a cifar_cnn that train.py trained on it")
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--only", nargs="+", choices=list(SUITE), default=list(SUITE))
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(arguments.device, arguments.checkpoint, Path(folder) / "splits.pt")
+        torch.save(image_folder(arguments.cifar10, 32), bench.splits_file)
+        print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {arguments.device}\n")
+        print("| Work | Measured | Target | Met |\n|---|---|---|---|")
+        for name in arguments.only:
+            # A new process for each, so that peak memory is its own.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                for row in pool.submit(run, name, bench).result():
+                    met = "" if row.met is None else "yes" if row.met else "**no**"
+                    print(f"| {row.work} | {row.measured} | {row.target} | {met} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

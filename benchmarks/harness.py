@@ -1,0 +1,62 @@
+"""Timing, peak memory, and the data that the benchmarks share."""
+
+import resource
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from lightning_geom.experiments import initialisation, models
+from lightning_geom.experiments.datamodule import Data
+from lightning_geom.experiments.splits import Splits
+
+
+class Row(NamedTuple):
+    work: str
+    measured: str
+    target: str = ""
+    met: bool | None = None
+
+
+@dataclass
+class Bench:
+    device: torch.device
+    checkpoint: Path
+    splits_file: Path
+
+    def data(self, size: int = 32) -> Data:
+        splits: Splits = torch.load(self.splits_file, weights_only=False, mmap=True)
+        return Data(splits, size, "mean_image" if size == 32 else "imagenet")
+
+    def trained(self) -> nn.Sequential:
+        net = models.cifar_cnn((3, 32, 32), 10)
+        initialisation.checkpoint(net, str(self.checkpoint))
+        return net.to(self.device).eval()
+
+    def now(self) -> float:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    def seconds(self, work: Callable[[], Any]) -> float:
+        start = self.now()
+        work()
+        return self.now() - start
+
+    def race(self, rounds: int, *works: Callable[[], Any]) -> list[float]:
+        """The best time of each. They take turns, so that a slow spell of the machine hits all alike."""
+        rounds = max(rounds, 5) if self.device.type == "cuda" else rounds
+        return [min(times) for times in zip(*([self.seconds(w) for w in works] for _ in range(rounds)), strict=True)]
+
+    def peak_gib(self) -> float:
+        """The most memory that this process has held so far."""
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated() / 2**30
+        if sys.platform == "linux":  # `ru_maxrss` would start from the parent's peak.
+            return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**20
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**30

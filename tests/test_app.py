@@ -1,0 +1,135 @@
+"""The Hydra application, through its entry point in this process."""
+
+import logging
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from omegaconf import OmegaConf
+
+from lightning_geom.experiments import cli, loggers, models
+from lightning_geom.reporting import load_run
+from tests.reference import assert_same_scalars
+from tests.test_monitor import steps
+from tests.wandb_file import offline_runs
+
+QUICK = ["data.download=false", "callbacks.geometry.report=false", "trainer.enable_progress_bar=false"]
+
+
+@pytest.fixture
+def train(monkeypatch):
+    def run(command, folder="out", logger="csv", limit=40):
+        flags, words = ([word for word in command.split() if word.startswith("-") == flag] for flag in (True, False))
+        common = [f"logger={logger}", f"hydra.run.dir={folder}", f"hydra.sweep.dir={folder}", f"data.limit={limit}"]
+        monkeypatch.setattr(
+            sys, "argv", ["train.py", *flags, *QUICK, *common, "model.epochs=1", "trainer.accelerator=cpu", *words]
+        )
+        cli.main()
+        return Path(folder)
+
+    root = logging.getLogger()
+    handlers, level = root.handlers[:], root.level
+    yield run
+    root.handlers, root.level = handlers, level
+
+
+def test_missing_default_data_falls_back_and_says_so(train, capsys):
+    folder = train("model=cifar_cnn", logger="wandb")
+    output = capsys.readouterr().out
+    assert output.count("Using the digits instead of cifar10") == 2 and "wandb sync " in output
+    assert re.search(r"pool3 +0\.\d\d > 0\.\d\d", output) and "scalars.csv" in output and "last.ckpt" in output
+    assert OmegaConf.load(folder / "config.yaml").data.name == "digits"
+    (run,) = offline_runs(folder)
+    assert run.name == load_run(folder).name == "cifar_cnn-digits-he"
+    assert list(run.curve("geom_scale/pool3")) == [0, 1] and run.curve("val/accuracy")
+
+
+@pytest.mark.parametrize(
+    ("command", "layers"),
+    [
+        ("model=mnist_cnn optimizer=adam callbacks=scan", ["pool1", "pool2", "relu"]),
+        ("model.widths=[9,7] model.activation=cos model.layer_scale=0.5 data=gmm optimizer=gd", ["cos1", "cos2"]),
+        ("model.widths=[30] model.activation=square data=sparse trainer.precision=bf16-true", ["square1"]),
+        ("model=resnet18 model.input_size=16 model.layers=[layer1,avgpool]", ["layer1", "avgpool"]),
+    ],
+)
+def test_models_and_data(train, command, layers):
+    run = load_run(train(command, logger="tensorboard"))
+    assert steps(run) == [0, 1] and list(run.history[0].scalars) == list(run.baseline.scalars) == ["input", *layers]
+    assert (run.hardest is not None) == ("scan" in command)
+
+
+def test_vgg_config_names_its_convolutional_relus():
+    with torch.device("meta"):
+        net = models.vgg19((1, 224, 224), 7)
+        assert net(torch.zeros(2, 1, 224, 224)).shape == (2, 7)
+    relus = [f"features.{name}" for name, layer in net.features.named_children() if isinstance(layer, torch.nn.ReLU)]
+    assert (
+        list(OmegaConf.load(Path(__file__).parents[1] / "conf/model/vgg19.yaml").layers) == relus and len(relus) == 16
+    )
+
+
+def test_a_sweep_compares_random_with_trained(train):
+    trained = load_run(train("model.epochs=3", "trained"))
+    train("-m init=gaussian,checkpoint train=false init.path=trained/checkpoints/last.ckpt", logger="wandb")
+    assert [run.name for run in offline_runs("out")] == ["mlp-digits-gaussian", "mlp-digits-checkpoint"]
+    for folder, expected in (("out/0", trained.baseline), ("out/1", trained.history[-1])):
+        (found,) = load_run(folder).history
+        for snapshot in (found, expected):
+            for row in snapshot.scalars.values():
+                del row["cka_to_start"]
+        assert_same_scalars(found, expected)
+
+
+def test_resume_and_frozen_layers(train):
+    train("model.epochs=4 init=random_features init.frozen=2", "first")
+    run = load_run(train("model.epochs=6 init=random_features init.frozen=2 resume=first/checkpoints/last.ckpt"))
+    assert steps(run) == list(range(7))
+    drift = [1 - run.history[-1].scalars[f"relu{k}"]["cka_to_start"] for k in (1, 2, 3)]
+    assert max(map(abs, drift[:2])) < 1e-6 < drift[2]
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("data=cifar10", "cifar10 is not available.*cifar-10-batches-py"),
+        ("model.layers=[relu9]", "Unknown layer 'relu9'. The nearest are: relu"),
+        ("model.widht=[3]", "Unknown option 'model.widht'. The nearest are: model.widths"),
+        ("model=cifar", "Could not find 'model/cifar'.*cifar_cnn"),
+        ("callbacks.geometry.log=[scael]", "The nearest are: scale"),
+        ("+callbacks.geometry.probe_sise=3", "The nearest are: probe_size"),
+        ("model.activation=gelu", "Unknown activation"),
+        ("model=cifar_cnn data=gmm", "needs images"),
+        ("optimizer.lr=-1", "optimizer: Invalid learning rate"),
+        ("init=pretrained", "no published weights"),
+        ("init=checkpoint", "init.path"),
+        ("init.path=other.pt", "only by init=checkpoint"),
+        ("init=checkpoint init.path=none.pt", "no checkpoint file at .*none.pt"),
+        ("init=checkpoint init.path=text.pt", "text.pt is damaged"),
+        ("init=checkpoint init.path=other.pt", r"other.pt does not fit.*missing: linear1.bias.*unexpected: x.*\(1,\)"),
+        ("-m trainer=ddp_cpu seed=1,2", "Sweeps .* cannot use several processes"),
+        ("trainer.precision=13", "trainer: Precision"),
+    ],
+)
+def test_mistakes_end_in_one_message(train, command, message):
+    Path("text.pt").write_text("no checkpoint")
+    torch.save({"model.linear1.weight": torch.zeros(1), "model.x": torch.zeros(1)}, "other.pt")
+    with pytest.raises(SystemExit, match=f"(?s)^error: .*{message}"):
+        train(command)
+
+
+def test_a_missing_extra_is_one_line(train, monkeypatch):
+    monkeypatch.setattr(cli, "find_spec", lambda name: None if name == "hydra" else name)
+    with pytest.raises(SystemExit, match=r"^error: hydra not installed.*'\.\[train\]'$"):
+        train("")
+
+
+@pytest.mark.parametrize(("logged_in", "mode"), [(False, "offline"), (True, None)])
+def test_wandb_is_offline_without_a_login(monkeypatch, logged_in, mode):
+    monkeypatch.delitem(os.environ, "WANDB_MODE")
+    monkeypatch.setattr("wandb.login", lambda prompt, verify: logged_in and not (prompt or verify))
+    monkeypatch.setattr(loggers, "WandbLogger", dict)
+    assert loggers.wandb_logger(Path(), "name").get("mode") == mode

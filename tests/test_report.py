@@ -1,0 +1,139 @@
+import base64
+import json
+import re
+import shutil
+import sys
+from collections import OrderedDict
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_geom import BoundaryScan, GeometryMonitor, measure
+from lightning_geom.callbacks.record import Record
+from lightning_geom.reporting import figures, load_run, write_report
+from lightning_geom.reporting.command import main
+from tests import models as m
+from tests.reference import assert_same_scalars
+from tests.test_monitor import csv_rows, steps
+
+NAMES = ["=1+1", "<script>x</script>", r"$\bad{$", "_层"]
+FIGURES = ["depth_profiles", "heat_maps", "angles", "boundary_histograms", "pair_histograms", "mean_width"]
+FORMAT_1 = Path(__file__).parent / "format_1"
+
+
+class OddNames(m.LightningModule):
+    def __init__(self):
+        super().__init__()
+        layers = OrderedDict(flat=nn.Flatten(), fc=nn.Linear(48, 20), **{name: nn.Tanh() for name in NAMES})
+        for name, layer in (layers | {"head": nn.Linear(20, 3)}).items():
+            self.add_module(name, layer)
+
+    def forward(self, x):
+        return nn.Sequential(*self.children())(x)
+
+    def training_step(self, batch):
+        return nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+    configure_optimizers = m.Steps.configure_optimizers
+
+
+@pytest.fixture(scope="module")
+def monitor(tmp_path_factory):
+    torch.manual_seed(0)
+    folder, data = (
+        tmp_path_factory.mktemp("run") / "geometry",
+        m.loader((torch.rand(48, 3, 4, 4), torch.arange(48) % 3)),
+    )
+    data.dataset.classes = ["<b>cat</b>", "dog", "bird"]
+    callback = GeometryMonitor(dirpath=folder, strict=True, random_baseline=True)
+    m.make_trainer(BoundaryScan(dirpath=folder, strict=True, report=False), callback).fit(OddNames(), data)
+    return callback
+
+
+def test_names_stay_text(monitor):
+    page = (monitor.dirpath / "report.html").read_text(encoding="utf-8")
+    assert "<script>" not in page and "&lt;script&gt;" in page and "&lt;b&gt;cat" in page
+    drawings = [base64.b64decode(data) for data in re.findall(r'svg\+xml;base64,([^"]+)', page)]
+    assert len(drawings) == len(FIGURES)
+    assert set(NAMES) <= set(ElementTree.fromstring(drawings[0]).itertext())
+    assert {row["layer"] for row in csv_rows(monitor.dirpath)} == {"input", "'=1+1", *NAMES[1:]}
+
+
+@pytest.mark.browser
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+def test_a_browser_loads_it_with_no_errors_and_no_requests(monitor):
+    from playwright.sync_api import sync_playwright
+
+    address, problems, requests = (monitor.dirpath / "report.html").as_uri(), [], []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page.on("console", lambda message: problems.append(message.text))
+        page.on("pageerror", problems.append)
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(address)
+        widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
+        text = page.inner_text("body")
+    assert problems == [] and [url for url in requests if not url.startswith("data:")] == [address]
+    assert len(widths) == len(FIGURES) + 3 * 24 and min(widths) > 0 and "<script>x</script>" in text
+
+
+def test_figures_show_the_measurements(monitor):
+    drawn = figures(monitor)
+    assert list(drawn) == FIGURES and drawn["angles"]._repr_png_().startswith(b"\x89PNG")
+    for name, figure in drawn.items():
+        assert all(ax.get_xlabel() and ax.get_title() for ax in figure.axes) and figure.axes[0].get_ylabel(), name
+    lines = drawn["depth_profiles"].axes[0].lines
+    for line, snapshot in zip(lines, (monitor.baseline, monitor.history[0], monitor.history[-1]), strict=False):
+        assert list(line.get_ydata()[1:]) == [snapshot.scalars[name]["angle_ratio"] for name in NAMES]
+
+
+def test_unlabelled_and_dead_networks_are_drawn(tmp_path):
+    net = nn.Sequential(nn.Linear(8, 9), nn.ReLU(), nn.Threshold(1e9, 0))
+    with pytest.warns(UserWarning, match="Dead layer"):
+        snapshot = measure(net, m.vectors()[0])
+    assert list(figures(snapshot, layer="1")) == ["depth_profiles", "angles", "pair_histograms", "mean_width"]
+    write_report(snapshot, path=tmp_path / "dead.html")
+    assert "n/a" in (tmp_path / "dead.html").read_text()
+
+
+def command(monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", ["lightning-geom-report", *map(str, arguments)])
+    main()
+
+
+def test_the_command_overlays_runs(monitor, monkeypatch):
+    command(monkeypatch, monitor.dirpath.parent, FORMAT_1, "-o", "both.html")
+    page = Path("both.html").read_text(encoding="utf-8")
+    assert page.count("<h2>Layers over time") == 2 and page.count("<h2>Depth profiles") == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda text: text[:500], "000000004.json is damaged"),
+        (lambda text: "[]", "000000004.json is damaged"),
+        (lambda text: text.replace('"scalars"', '"other"'), "lacks 'scalars'"),
+        (lambda text: json.dumps(json.loads(text) | {"format": 2}), "000000004.json has format 2.*Upgrade"),
+    ],
+)
+def test_a_damaged_or_newer_run_is_named(change, message, monkeypatch, capsys):
+    file = Path(shutil.copytree(FORMAT_1, "run")) / "snapshots/000000004.json"
+    file.write_text(change(file.read_text()))
+    with pytest.raises(SystemExit, match="1"):
+        command(monkeypatch, "run")
+    assert re.search(message, capsys.readouterr().err)
+
+
+def test_format_1_still_opens():
+    """The fixture was written by the first release. It must never be regenerated."""
+    run, rows = load_run(FORMAT_1), csv_rows(FORMAT_1)
+    record = Record.from_state_dict(torch.load(FORMAT_1 / "state.pt", weights_only=True))
+    assert steps(run) == steps(record) == [0, 4] and len(run.hardest.samples) == 24
+    stored = [value for snapshot in run.history for row in snapshot.scalars.values() for value in row.values()]
+    assert stored == [float(row["value"]) for row in rows]
+    assert_same_scalars(run.baseline, record.baseline, 0)
+    assert run.history[1].histograms["net.relu2"]["angle_ratio"].counts.sum() == 48 * 47 // 2
+    assert set(record.start) == {"input", "net.relu2"}

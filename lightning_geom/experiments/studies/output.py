@@ -38,7 +38,7 @@ def label(ax: Axes, title: str, x: str, y: str) -> None:
     ax.set_title(title, fontsize=10)
     ax.set(xlabel=x, ylabel=y)
     if ax.get_legend_handles_labels()[0]:
-        ax.legend(fontsize=8, frameon=False)
+        ax.legend(fontsize=8)
 
 
 def _text(cell: object) -> str:

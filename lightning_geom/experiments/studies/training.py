@@ -102,11 +102,12 @@ def pretrained(job: Job, layer: str | None, samples: int) -> None:
     # From a whole data set, `measure` draws several members of each class that it takes, even of 1,000 classes.
     data = Samples(_Prepared(job.data), held_out.targets, held_out.classes)
     layers = config.model.layers and list(config.model.layers)
+    wanted = [*_CLAIMS, "mean_width", "participation_ratio", "knn_accuracy"]
     model = job.model().to(job.trainer([], logged=False).strategy.root_device)
     for is_random in (False, True):
         if is_random:
             init_gaussian(model, seed=config.seed)
-        snapshots.append(measure(model, data, layers=layers, probe_size=samples, seed=config.seed))
+        snapshots.append(measure(model, data, layers=layers, metrics=wanted, probe_size=samples, seed=config.seed))
         check_layer(layer, [name for name in snapshots[-1].scalars if name != "input"])
     trained, random = {config.init.name: snapshots[0]}, snapshots[1]
     publish(job, _compare(random, trained, layer), _figures({"random": random, **trained}, layer))

@@ -12,7 +12,7 @@ defaults:
 seed: 0
 train: true # false measures the network as `init` leaves it
 resume: null # a checkpoint of this application to continue from
-name: null # the run's name; by default model-data-init
+name: null # the run is called name-data, or by default model-data-init
 study: null # set by `experiment`
 
 init:

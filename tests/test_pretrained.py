@@ -26,7 +26,7 @@ def test_timm_resnet():
     m.make_trainer(callback, max_epochs=1).fit(m.Plain(net.train()), m.loader((x, torch.arange(16) % 2), 8))
     layers = list(callback.history[0].scalars)
     assert steps(callback) == [0, 2] and len(layers) == 17
-    assert (layers[1], layers[-1]) == ("net.act1", "net.global_pool.pool")
+    assert (layers[1], layers[-1]) == ("net.act1", "net.global_pool")
     stages = (callback.baseline, *callback.history)
     assert len({snapshot.scalars[layers[-1]]["angle_ratio"] for snapshot in stages}) == 3
 

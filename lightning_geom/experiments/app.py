@@ -39,7 +39,11 @@ def _explain(error: Exception) -> str:
 
 @hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
 def _job(config: DictConfig) -> None:
-    run_job(config)
+    try:
+        run_job(config)
+    except (UsageError, ProbeError) as error:
+        # A loader's worker puts its traceback in front of the message.
+        sys.exit(f"error: {str(error).rpartition('UsageError: ')[2].strip()}")
 
 
 def run() -> None:
@@ -49,6 +53,3 @@ def run() -> None:
         _job()
     except (HydraException, OmegaConfBaseException) as error:
         sys.exit(f"error: {_explain(error)}")
-    except (UsageError, ProbeError) as error:
-        # A loader's worker puts its traceback in front of the message.
-        sys.exit(f"error: {str(error).rpartition('UsageError: ')[2].strip()}")

@@ -80,7 +80,7 @@ class Data(LightningDataModule):
         size = self.batch_size or len(chosen)
         # BatchNorm cannot train on a last batch of one sample.
         lone_last = shuffle and len(chosen) > size and len(chosen) % size == 1
-        return DataLoader(chosen, size, shuffle, num_workers=self.num_workers, drop_last=lone_last)
+        return DataLoader(chosen, batch_size=size, shuffle=shuffle, num_workers=self.num_workers, drop_last=lone_last)
 
     @override
     def train_dataloader(self) -> DataLoader[Any]:

@@ -121,9 +121,10 @@ class Job:
         config = self.config
         if config.study and "data" not in vars(self):
             return str(config.name or "study")
-        return f"{config.name or config.model.name}-{self.data.splits.name}" + f"-{config.init.name}" * (
-            not config.name
-        )
+        data = self.data.splits.name
+        if config.name is None:
+            return f"{config.model.name}-{data}-{config.init.name}"
+        return str(config.name) if config.name == data else f"{config.name}-{data}"
 
     @cached_property
     def logger(self) -> Logger:
@@ -171,6 +172,8 @@ def _quieten() -> None:
     warnings.filterwarnings("ignore", ".*smaller than the logging interval", PossibleUserWarning)
     warnings.filterwarnings("ignore", ".*isinstance.treespec, LeafSpec")
     logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_no_advertisement)
+    for client in ("httpx", "httpx2"):
+        logging.getLogger(client).setLevel(logging.WARNING)
 
 
 def run_job(config: DictConfig) -> None:

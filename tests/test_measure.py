@@ -210,6 +210,7 @@ def test_gaussian_initialisation():
         ({"label_fn": lambda batch: batch[1].float()}, "label_fn.*float32"),
         ({"data": (torch.randn(10, 8), torch.zeros(9).long())}, r"\(10, 8\).*\(9,\)"),
         ({"data": torch.randn(10, 7)}, "forward_fn"),
+        ({"data": list(m.loader())}, "Wrap samples in a DataLoader"),
         ({"data": torch.randn(1, 8)}, "at least 2 samples"),
         ({"model": nn.Sequential(nn.LazyLinear(3))}, "no weights yet"),
     ],
@@ -225,3 +226,15 @@ def test_sizes_that_vary_need_pooling():
     with pytest.raises(ValueError, match="pooling"):
         measure(net, iter(batches))
     assert measure(net, iter(batches), pooling="spatial_mean").samples == 12
+
+
+def test_a_step_keeps_equal_tensors_apart():
+    class LanguageModel(m.NoForward):
+        def loss(self, batch):
+            return self.net(batch["input_ids"]).sum()
+
+    ids = torch.randint(1, 9, (20, 4))
+    labels = torch.where(torch.arange(20)[:, None] < 3, ids, -100)
+    net = nn.Sequential(nn.Embedding(9, 6), nn.Tanh())
+    found = measure(LanguageModel(net), {"labels": labels, "input_ids": ids}).scalars["net.1"]
+    assert found == measure(net, ids).scalars["1"]

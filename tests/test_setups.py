@@ -80,6 +80,11 @@ def linear(a, b):
     return lambda: nn.Linear(a, b)
 
 
+def noisy_collate():
+    rng = np.random.default_rng(0)
+    return loader(collate_fn=lambda rows: torch.utils.data.default_collate([(x + rng.normal(), y) for x, y in rows]))
+
+
 def transformer_layers():
     return ("net.layers.0", "net.layers.1", "head.input")
 
@@ -143,6 +148,7 @@ SETUPS = {
     "loader's generator": Setup(
         data=train_only(lambda: loader(shuffle=True, generator=torch.Generator().manual_seed(3)))
     ),
+    "collate function's generator": Setup(data=train_only(noisy_collate)),
     "persistent workers": Setup(data=both(num_workers=1, persistent_workers=True)),
     "iterable": Setup(data=lambda: (loader(m.Stream()), loader(m.Stream())), scans=False),
     "one-shot": Setup(data=train_only(lambda: loader(m.Stream(once=True))), trainer={"max_epochs": 1}, scans=False),

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
@@ -38,7 +39,12 @@ def _trainer_data(trainer: Trainer, stage: str) -> tuple[Any, str]:
     for name, loaders in choices.items():
         flat = flat_loaders(loaders)
         # Several training loaders reach the step as one combined batch, which no single one of them gives.
-        if flat and is_indexable(flat[0]) and len(flat[0]) and (len(flat) == 1 or name != "training"):
+        if (
+            flat
+            and is_indexable(flat[0])
+            and sized_len(flat[0].dataset) != 0
+            and (len(flat) == 1 or name != "training")
+        ):
             return flat[0], f"the {'first ' * (len(flat) > 1)}{name} {'loader' if len(flat) > 1 else 'data'}"
     return None, f"the first {list(choices)[-1]} batches"
 

@@ -233,7 +233,7 @@ class GeometryMonitor(GuardedCallback):
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
         if self._evaluating:
             self._check_model(trainer)
-            self._begin(trainer, str(self._stage))
+            self._begin(trainer, "test" if trainer.testing else "validate")
 
     on_test_batch_start = on_validation_batch_start
     on_test_end = on_validation_end

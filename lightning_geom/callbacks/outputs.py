@@ -14,8 +14,8 @@ from lightning_geom.callbacks.schedule import KEY_PREFIX
 from lightning_geom.measurement.catalogue import QUANTITIES, REQUESTED, STARRED, is_builtin
 from lightning_geom.measurement.options import Options
 from lightning_geom.measurement.snapshot import Snapshot
-from lightning_geom.reporting.figures import plates
 from lightning_geom.reporting.html import write_page
+from lightning_geom.reporting.plates import plates
 from lightning_geom.reporting.sinks import Sink
 from lightning_geom.reporting.stored import REPORT, Run, RunWriter, read_hardest
 

@@ -1,9 +1,11 @@
 """Running a user's code without moving any random generator that training reads."""
 
+import inspect
 import random
 import types
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -48,6 +50,12 @@ def _keep_own_generators(stack: ExitStack, owners: list[Any]) -> None:
                     inner += owner.values() if isinstance(owner, dict) else owner
             elif isinstance(owner, types.MethodType):
                 inner.append(owner.__self__)
+            elif isinstance(owner, partial):
+                inner += [owner.func, *owner.args, *owner.keywords.values()]
+            elif isinstance(owner, types.FunctionType):
+                with suppress(ValueError):  # A variable of the closure has no value yet.
+                    found = inspect.getclosurevars(owner)
+                    inner += [*found.nonlocals.values(), *found.globals.values()]
             else:
                 inner += getattr(owner, "__dict__", {}).values()
         owners = inner

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from lightning_geom._errors import ProbeError
 from lightning_geom.functional._labels import class_labels
-from lightning_geom.probing.batches import count_samples, host_copy, select
+from lightning_geom.probing.batches import count_samples, host_copy, primary, select
 from lightning_geom.probing.randomness import kept_randomness, reseed
 
 DEFAULT_BATCH_SIZE = 64
@@ -188,6 +189,8 @@ def is_stream(data: Any) -> bool:
 def open_source(data: Any, seed: int) -> Source:
     if isinstance(data, DataLoader):
         return LoaderSource(data, seed)
+    if isinstance(data, list) and len(data) > 1 and primary(data) is not data:
+        raise ProbeError("A list may hold samples or batches. Wrap samples in a DataLoader, and batches in `iter()`.")
     is_batch = isinstance(data, Tensor | Mapping | list | tuple) or not hasattr(data, "__getitem__")
     return BatchSource(data) if is_batch else LoaderSource(DataLoader(data, DEFAULT_BATCH_SIZE), seed)
 

@@ -105,7 +105,7 @@ def _same_values(a: Tensor, b: Tensor | None) -> bool:
 
 def _leaf_of(value: Tensor, leaves: list[Tensor]) -> int | None:
     """The batch tensor that `value` is, reshaped or cast, or starts with, as stacked views do."""
-    for number, leaf in enumerate(leaves):
+    for number, leaf in sorted(enumerate(leaves), key=lambda entry: entry[1] is not value):
         if _same_values(value, leaf) or (value.ndim > 1 and leaf.ndim > 1 and _same_values(value[: len(leaf)], leaf)):
             return number
     return None
@@ -184,8 +184,14 @@ def step_caller(model: nn.Module, step: str, batch: Any) -> Caller:
     foreign = [leaf.clone() for leaf in tensors(batch)[len(leaves) :]]
     calls: list[_Call] = []
 
+    copies = {id(original): leaf for original, leaf in zip(tensors(primary(batch)), leaves, strict=True)}
+
+    def keep(tensor: Tensor) -> Tensor:
+        # Two tensors of a small batch can be equal by chance, as token ids and their labels are without padding.
+        return copies[id(tensor)] if _same_values(tensor, copies.get(id(tensor))) else tensor.clone()
+
     def note(_: int, call: _Call) -> None:
-        call.args, call.kwargs = map_tensors((call.args, call.kwargs), torch.clone)
+        call.args, call.kwargs = map_tensors((call.args, call.kwargs), keep)
         calls.append(call)
 
     def note_output(number: int, output: Any) -> None:

@@ -10,8 +10,8 @@ from typing import Any
 import jinja2
 
 from lightning_geom.reporting.canvas import render
-from lightning_geom.reporting.figures import Plate, as_runs, plates
 from lightning_geom.reporting.files import replace_file
+from lightning_geom.reporting.plates import Plate, as_runs, plates
 from lightning_geom.reporting.stored import Run
 from lightning_geom.reporting.tables import layer_table
 

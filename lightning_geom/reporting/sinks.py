@@ -11,8 +11,8 @@ from PIL import Image
 
 from lightning_geom.measurement.snapshot import Histogram, Snapshot
 from lightning_geom.reporting.canvas import render
-from lightning_geom.reporting.figures import Plate
 from lightning_geom.reporting.pair_figures import BOUNDARY_PANELS, PAIR_PANELS, UNLABELLED_PANELS, spread_layers
+from lightning_geom.reporting.plates import Plate
 from lightning_geom.reporting.stored import Example, Hardest, Run
 from lightning_geom.reporting.tables import layer_table, layers_of, shown_quantities, value
 

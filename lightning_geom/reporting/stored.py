@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 REPORT = "report.html"
 SCAN_FILES = ("boundary_points.csv", "hardest.json")
-_MONITOR_FILES = ("run.json", "snapshots", "baseline.json", "scalars.csv", "baseline.csv", REPORT)
+_MONITOR_FILES = ("run.json", "snapshots", "baseline.json", "scalars.csv", "baseline.csv", REPORT, *SCAN_FILES)
 _COLUMNS = ("step", "epoch", "layer", "quantity", "value")
 _MAX_FILE_BYTES = 64 * 2**20
 

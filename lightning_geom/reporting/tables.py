@@ -32,6 +32,8 @@ def layers_of(runs: list[Run]) -> list[str]:
 def shown_quantities(runs: list[Run]) -> list[str]:
     """The headline quantities that were measured, then requested and users' own ones."""
     present = dict.fromkeys(q for run in runs for s in run.history[-1:] for row in s.scalars.values() for q in row)
+    if all(len(stages(run)) < 2 for run in runs):
+        present.pop("cka_to_start", None)  # A lone measurement is its own start.
     extra = [name for name in present if name in REQUESTED or name not in QUANTITIES]
     return ([name for name in HEADLINES if name in present] + extra)[:_MAX_SHOWN]
 

@@ -33,7 +33,7 @@ def centre(rows: Tensor, dtype: torch.dtype) -> Tensor:
     return centred.sub_(centred.mean(0))
 
 
-def _symmetric_product(rows: Tensor, block: int = 256) -> Tensor:
+def _symmetric_product(rows: Tensor, block: int = 128) -> Tensor:
     gram = rows.new_empty(len(rows), len(rows), dtype=torch.float64)
     block = block if rows.device.type == "cpu" else max(1, len(rows))
     for start in range(0, len(rows), block):

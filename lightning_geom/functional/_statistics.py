@@ -8,6 +8,7 @@ from torch import Tensor
 
 HISTOGRAM_BINS = 40
 _HISTOGRAM_VALUES = 1 << 16
+_THINNED = 4096
 
 
 def defined(values: Tensor) -> Tensor:
@@ -20,17 +21,19 @@ def median(values: Tensor) -> Tensor:
     count = len(values)
     if count == 0:
         return values.new_tensor(math.nan)
+    if values.is_cuda:  # A GPU sorts faster than it selects.
+        return values.sort().values[(count - 1) // 2 : count // 2 + 1].mean()
     below = 0
-    if count > _HISTOGRAM_VALUES:
-        # Bracket the middle from a thinned copy, and sort only what lies inside the bracket.
-        thinned = values[:: count // 8192].sort().values
-        low, high = thinned[int(0.48 * len(thinned))], thinned[int(0.52 * len(thinned))]
+    if count > 4 * _THINNED:
+        # Bracket the middle from a thinned copy, and search only what lies inside the bracket.
+        thinned = values[:: count // _THINNED].contiguous()
+        low, high = (thinned.kthvalue(int(share * len(thinned))).values for share in (0.475, 0.525))
         above_low = values >= low
         skipped, inside = count - int(above_low.count_nonzero()), values[above_low.logical_and_(values <= high)]
         if skipped <= (count - 1) // 2 and count // 2 < skipped + len(inside):
             values, below = inside, skipped
-    ordered = values.sort().values
-    return (ordered[(count - 1) // 2 - below] + ordered[count // 2 - below]) / 2
+    lower, upper = (values.kthvalue(rank + 1 - below).values for rank in ((count - 1) // 2, count // 2))
+    return (lower + upper) / 2
 
 
 def _ranks(values: Tensor) -> Tensor:
@@ -49,14 +52,15 @@ def spearman(a: Tensor, b: Tensor) -> Tensor:
 
 def histogram(values: Tensor) -> tuple[Tensor, Tensor]:
     """Counts and edges. The outer bins stretch to the extremes, so that outliers cannot squash the rest."""
-    values = values[:: -(-len(values) // _HISTOGRAM_VALUES)].cpu()
-    thinned = values[:: -(-len(values) // 2048)].sort().values
-    low, high = float(thinned[len(thinned) // 1000]), float(thinned[-1 - len(thinned) // 1000])
+    values = values[:: -(-len(values) // _HISTOGRAM_VALUES)].contiguous().cpu()
+    thinned = values[:: -(-len(values) // 2048)]
+    low, high = (float(thinned.topk(1 + len(thinned) // 1000, largest=top).values[-1]) for top in (False, True))
     padding = max(0.0, 1e-3 * max(abs(low), abs(high), 1e-6) - (high - low)) / 2
     low, high = low - padding, high + padding
     bins = ((values - low) * (HISTOGRAM_BINS / (high - low))).clamp_(0, HISTOGRAM_BINS - 1).long()
     edges = torch.linspace(low, high, HISTOGRAM_BINS + 1, dtype=torch.float64, device="cpu")
-    edges[0], edges[-1] = min(low, float(values.min())), max(high, float(values.max()))
+    least, most = values.aminmax()
+    edges[0], edges[-1] = min(low, float(least)), max(high, float(most))
     return bins.bincount(minlength=HISTOGRAM_BINS), edges
 
 

@@ -1,6 +1,7 @@
 """Each layer at the first measurement, in the smallest form that CKA can use."""
 
 import math
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -9,15 +10,20 @@ from lightning_geom.functional._cloud import PointCloud
 from lightning_geom.functional._spectrum import GramOnly
 
 
-def _upper(count: int, device: torch.device) -> Tensor:
-    return torch.ones(count, count, dtype=torch.bool, device=device).triu_()
+@lru_cache(maxsize=1)
+def _triangle(count: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Where each packed entry lies in the matrix, and where each entry of the matrix lies in the packed vector."""
+    row, column = torch.triu_indices(count, count, device=device)
+    place = row.new_empty(count, count)
+    place[row, column] = place[column, row] = torch.arange(len(row), device=device)
+    return row * count + column, place
 
 
 def pack_start(cloud: PointCloud) -> Tensor:
     """Centred rows (2-D) or the upper triangle of their Gram matrix (1-D), at unit scale, in host memory."""
     radius = float(cloud.radius) or 1.0
     if cloud.dense and 2 * cloud.rows.shape[1] > len(cloud):
-        return (cloud.gram[_upper(len(cloud), cloud.rows.device)] / radius**2).to("cpu", torch.float32)
+        return cloud.gram.take(_triangle(len(cloud), cloud.rows.device)[0]).div_(radius**2).to("cpu", torch.float32)
     return (cloud.centred / radius).to("cpu", torch.float32)
 
 
@@ -25,6 +31,4 @@ def unpack_start(packed: Tensor, device: torch.device) -> PointCloud | GramOnly:
     packed = packed.to(device)
     if packed.ndim == 2:
         return PointCloud(packed)
-    count = math.isqrt(2 * len(packed))
-    upper = packed.new_zeros(count, count).masked_scatter_(_upper(count, device), packed)
-    return GramOnly(upper.add_(upper.triu(1).T).double())
+    return GramOnly(packed.double().take(_triangle(math.isqrt(2 * len(packed)), device)[1]))

@@ -27,10 +27,11 @@ class Sketch:
         """Write the sketch of `x` to `out`."""
         signs, k = self._signs_for(x, out.dtype), self._buckets
         whole = x.shape[1] // k * k
-        out.zero_()
+        out[:, k:] = 0
         if x.device.type == "cpu":
-            for part, sign in zip(x[:, :whole].split(k, 1), signs[:whole].split(k), strict=True):
-                out[:, :k].addcmul_(part, sign)
+            torch.mul(x[:, :k], signs[:k], out=out[:, :k])
+            for start in range(k, whole, k):
+                out[:, :k].addcmul_(x[:, start : start + k], signs[start : start + k])
         else:
             # One kernel for many folds, a few rows at a time to bound the temporary.
             step = max(1, (1 << 26) // whole)

@@ -1,9 +1,5 @@
-"""What both callbacks promise: they refuse what they cannot serve, and a fault never stops training."""
+"""What both callbacks do at set-up: refuse what they cannot serve, and find their folder and loggers."""
 
-import re
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,8 +8,9 @@ import pytorch_lightning
 from lightning.pytorch import Callback, Trainer
 from typing_extensions import override
 
-from lightning_geom._errors import GeometryWarning, ProbeError, describe
-from lightning_geom.callbacks.runtime import TrainerRuntime, check_strategy
+from lightning_geom._errors import ProbeError
+from lightning_geom.callbacks.faults import Faults
+from lightning_geom.callbacks.runtime import check_strategy
 from lightning_geom.measurement.options import PassOptions
 from lightning_geom.reporting.sinks import Sink, open_sink
 
@@ -39,10 +36,8 @@ class GuardedCallback(Callback, pytorch_lightning.Callback):  # type: ignore[mis
         self._given_dirpath = None if dirpath is None else Path(dirpath).expanduser()
         self._dirpath = self._given_dirpath
         self._name = "run"
-        self._strict, self._writes_report = strict, report
+        self._faults, self._writes_report = Faults(type(self).__name__, strict), report
         self._number = 0  # Among the Trainer's callbacks of this kind, from 1.
-        self._warned: set[str] = set()
-        self._speaks = True
 
     @property
     def dirpath(self) -> Path | None:
@@ -60,7 +55,7 @@ class GuardedCallback(Callback, pytorch_lightning.Callback):  # type: ignore[mis
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         kind = next(cls for cls in type(self).__mro__ if GuardedCallback in cls.__bases__)
         self._number = 1 + self._peers(trainer, kind).index(self)
-        self._speaks = trainer.is_global_zero
+        self._faults.speaks = trainer.is_global_zero
         check_strategy(trainer, type(self).__name__)
 
     @override
@@ -77,7 +72,7 @@ class GuardedCallback(Callback, pytorch_lightning.Callback):  # type: ignore[mis
         self._dirpath = self._given_dirpath
         if trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
-        with self._tolerating("Finding the log folder"):
+        with self._faults.tolerating("Finding the log folder"):
             folder, self._name = _log_folder(trainer)
             if self._dirpath is None:
                 if "://" in str(folder):
@@ -86,28 +81,3 @@ class GuardedCallback(Callback, pytorch_lightning.Callback):  # type: ignore[mis
 
     def _sinks(self, trainer: Trainer) -> list[Sink]:
         return [open_sink(logger, f"geometry{self._suffix}") for logger in trainer.loggers]
-
-    def _fault(self, what: str, error: Exception | None) -> None:
-        """Warn once for each kind of fault, or raise if strict."""
-        if self._strict:
-            raise error or ProbeError(what)
-        cause = "" if error is None else describe(error)
-        kind = what.partition(":")[0] + re.sub(r"[\d.]+", "", cause)[:40]
-        if self._speaks and kind not in self._warned:
-            self._warned.add(kind)
-            text = ": ".join(filter(None, (type(self).__name__, what, cause))).rstrip(".")
-            warnings.warn(f"{text}. Training goes on; `strict=True` raises instead.", GeometryWarning, stacklevel=2)
-
-    @contextmanager
-    def _tolerating(self, action: str) -> Iterator[None]:
-        """For work that one rank does alone."""
-        try:
-            yield
-        except Exception as error:
-            self._fault(f"{action} failed", error)
-
-    @contextmanager
-    def _on_all_ranks(self, trainer: Trainer, action: str) -> Iterator[TrainerRuntime]:
-        runtime = TrainerRuntime(trainer)
-        with self._tolerating(action), runtime.together():
-            yield runtime

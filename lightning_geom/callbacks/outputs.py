@@ -2,14 +2,14 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from pathlib import Path
 
 import torch
 from lightning.pytorch import Trainer
 
 from lightning_geom._errors import unknown
+from lightning_geom.callbacks.faults import Faults
 from lightning_geom.callbacks.schedule import KEY_PREFIX
 from lightning_geom.measurement.catalogue import QUANTITIES, REQUESTED, STARRED, is_builtin
 from lightning_geom.measurement.options import Options
@@ -72,19 +72,9 @@ def set_callback_metrics(trainer: Trainer, scalars: dict[str, float], watched: d
 class Outputs:
     """The first rank's files and loggers. Each is tried by itself, so one that fails does not stop the others."""
 
-    def __init__(
-        self,
-        folder: Path | None,
-        run_id: str,
-        resumed: int,
-        sinks: list[Sink],
-        keys: Keys,
-        report: bool,
-        tolerating: Callable[[str], AbstractContextManager[None]],
-    ) -> None:
-        self._writer = None if folder is None else RunWriter(folder, run_id)
-        self._resumed, self._sinks, self._keys, self._report = resumed, sinks, keys, report
-        self._tolerating = tolerating
+    def __init__(self, writer: RunWriter | None, sinks: list[Sink], keys: Keys, report: bool, faults: Faults) -> None:
+        self._writer, self._sinks, self._keys, self._report = writer, sinks, keys, report
+        self._tolerating = faults.tolerating
         self._drawn_at, self._drawings = time.monotonic(), 0
 
     def _writing(self) -> AbstractContextManager[None]:
@@ -96,7 +86,7 @@ class Outputs:
     def store(self, run: Run) -> None:
         if self._writer is not None:
             with self._writing():
-                self._writer.write(run, self._resumed)
+                self._writer.write(run)
 
     def measurement(self, run: Run, step: int) -> None:
         self.store(run)
@@ -127,7 +117,7 @@ class Outputs:
             drawn = plates([run])
         if self._writer is not None:
             with self._writing():
-                self._writer.write(run, self._resumed)
+                self._writer.write(run)
                 run.hardest = read_hardest(self._writer.folder)
                 write_page(self._writer.folder / REPORT, [run], drawn)
         for sink in sinks:

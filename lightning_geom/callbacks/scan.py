@@ -76,7 +76,7 @@ class BoundaryScan(GuardedCallback):
         self._has_trained = True
         self._begin(trainer)
         # Say now, and not after a week, if the data cannot be scanned.
-        with self._on_all_ranks(trainer, "Scanning"):
+        with self._faults.on_all_ranks(trainer, "Scanning"):
             self._dataset(trainer)
 
     @override
@@ -103,7 +103,7 @@ class BoundaryScan(GuardedCallback):
 
     def _begin(self, trainer: Trainer) -> None:
         self._moment, self._scanned = Moment.of(trainer), None
-        with self._on_all_ranks(trainer, "Preparing the outputs") as runtime:
+        with self._faults.on_all_ranks(trainer, "Preparing the outputs") as runtime:
             if trainer.is_global_zero:
                 self._locate(trainer)
                 if self._dirpath is not None:
@@ -122,18 +122,18 @@ class BoundaryScan(GuardedCallback):
         if self._scanned == self._moment.step:
             return
         self._scanned = self._moment.step
-        with self._on_all_ranks(trainer, "Scanning") as runtime:
+        with self._faults.on_all_ranks(trainer, "Scanning") as runtime:
             found = scan(runtime, self._dataset(trainer), self._pass_options)
             if not trainer.is_global_zero:
                 return
             rank_zero_info(f"{type(self).__name__} ranked {len(found.classes)} samples at {found.layer}")
             hardest = hardest_samples(found, self._moment.step)
             if self._dirpath is not None:
-                with self._tolerating(f"Writing to {self._dirpath}"):
+                with self._faults.tolerating(f"Writing to {self._dirpath}"):
                     write_boundary_points(self._dirpath, found)
                     write_hardest(self._dirpath, hardest)
                     if self._writes_report:
                         write_report(self._dirpath, path=self._dirpath / REPORT)
             for sink in self._sinks(trainer):
-                with self._tolerating(f"Logging to {type(sink.logger).__name__}"):
+                with self._faults.tolerating(f"Logging to {type(sink.logger).__name__}"):
                     sink.hardest(hardest, self._moment.logger_step)

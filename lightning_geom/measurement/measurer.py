@@ -27,6 +27,7 @@ class Measurer:
         self.evaluator = Evaluator(options)
         self.plan: Plan | None = None
         self.labels: LabelChoice | None = None
+        self.described = False
         self._sketch = options.sketch()
         # Hamming distortion needs the true signs, so the sketch then waits until after the pass.
         exact = any(isinstance(metric, HammingDistortion) for metric in options.metrics)
@@ -92,7 +93,7 @@ class Measurer:
     def describe(self) -> str:
         """What was chosen, for the message at the start."""
         assert self.plan is not None and self.labels is not None
-        plan = self.plan
+        plan, self.described = self.plan, True
         lines = {
             "data": f"{self.probe.size} samples from {self.probe.origin}",
             "model": plan.caller.description + (f", with padding from {plan.mask[0][0]}" if plan.mask else ""),

@@ -122,8 +122,9 @@ def _scalar_rows(snapshots: list[Snapshot]) -> Iterator[tuple[Any, ...]]:
 class RunWriter:
     """Keeps a folder equal to a growing run. What a failed write missed is written by the next one."""
 
-    def __init__(self, folder: Path, run_id: str) -> None:
-        self.folder, self.run_id = folder, run_id
+    def __init__(self, folder: Path, run_id: str, resumed: int) -> None:
+        """The first `resumed` snapshots come from a checkpoint, and files of theirs that exist are kept."""
+        self.folder, self.run_id, self.resumed = folder, run_id, resumed
         self._written: int | None = None
         self._has_baseline = False
 
@@ -143,10 +144,9 @@ class RunWriter:
         _write_json(self.folder / "run.json", {"id": self.run_id, "name": run.name})
         replace_file(self.folder / "scalars.csv", csv_text([_COLUMNS]))
 
-    def write(self, run: Run, resumed: int) -> None:
-        """The first `resumed` snapshots came from a checkpoint, and files of theirs that exist are kept."""
+    def write(self, run: Run) -> None:
         if self._written is None:
-            self._claim(run, run.history[:resumed])
+            self._claim(run, run.history[: self.resumed])
             self._written = 0
         for snapshot in run.history[self._written :]:
             if not self._path(snapshot).exists():

@@ -46,7 +46,7 @@ def _trainer_data(trainer: Trainer, stage: str) -> tuple[Any, str]:
             and (len(flat) == 1 or name != "training")
         ):
             return flat[0], f"the {'first ' * (len(flat) > 1)}{name} {'loader' if len(flat) > 1 else 'data'}"
-    return None, f"the first {list(choices)[-1]} batches"
+    return None, f"the first {name} batches{' of the first loader' * (len(flat) > 1)}"
 
 
 class Feed:

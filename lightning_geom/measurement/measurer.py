@@ -68,7 +68,7 @@ class Measurer:
             turns = padded_turns(probe.own_batches(), len(probe.counts), probe.size, probe.trials[0], runtime)
             rows, columns = capture(runtime, plan, turns, probe.size, self._hook_sketch, options.label_fn, options.seed)
         if self.labels is None:
-            self.labels = choose_labels([columns[start] for start in sorted(columns)])
+            self.labels = choose_labels([columns[start] for start in sorted(columns)], plan.model_inputs)
             if self.labels.doubt:
                 on_fault(self.labels.doubt, None)
         return rows

@@ -73,7 +73,7 @@ def scan(runtime: Runtime, data: Any, options: PassOptions) -> Scan:
     with kept_randomness(runtime.device), closing(source.read(groups[own])) as batches:
         turns = padded_turns(zip(starts, batches, strict=False), len(groups), size, trials[0], runtime)
         rows, columns = capture(runtime, replace(plan, taps=[tap]), turns, size, sketch, options.label_fn, options.seed)
-    labels = choose_labels([columns[start] for start in sorted(columns)])
+    labels = choose_labels([columns[start] for start in sorted(columns)], plan.model_inputs)
     if labels.classes is None:
         raise ProbeError(labels.doubt or "Found no class labels in the data. Name them with `label_fn`.")
 

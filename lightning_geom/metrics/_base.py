@@ -71,6 +71,7 @@ class GeometryMetric(Metric):
         self, features: Tensor, reference: Tensor | None, labels: Labels | None, indices: Tensor | None
     ) -> dict[str, Tensor]:
         batch = {"features": (rows := as_rows(features, "features"))}
+        self._check_needs({"reference": reference, "labels": labels})
         if reference is not None:
             batch["reference"] = as_rows(reference, "reference").to(rows.device)
             check_same_rows(features, reference, "reference")
@@ -79,12 +80,11 @@ class GeometryMetric(Metric):
         if indices is not None:
             batch["indices"] = torch.as_tensor(indices).to(rows.device, torch.long).flatten()
             check_same_rows(features, batch["indices"], "indices")
-        self._check_needs(batch)
         return batch
 
-    def _check_needs(self, given: dict[str, Tensor]) -> None:
+    def _check_needs(self, given: dict[str, Any]) -> None:
         for name in self._needs:
-            if name not in given:
+            if given.get(name) is None:
                 raise ValueError(f"{type(self).__name__} needs `{name}`: call `update(features, {name}=...)`.")
 
     def _store(self, batch: dict[str, Tensor]) -> None:

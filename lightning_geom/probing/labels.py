@@ -1,6 +1,6 @@
 """Choosing the class labels among the parts of a batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,11 +34,12 @@ def read_columns(batch: Any, count: int, label_fn: LabelFn | None) -> Columns:
     return {"label_fn": classes}
 
 
-def choose_labels(batches: list[Columns]) -> LabelChoice:
+def choose_labels(batches: list[Columns], model_inputs: Container[int] = ()) -> LabelChoice:
     """Decide on the whole probe, since a single batch cannot tell classes from sample numbers."""
-    names = [name for name in batches[0] if all(name in columns for columns in batches)]
+    names = [name for name in batches[0] if name not in model_inputs and all(name in columns for columns in batches)]
     whole = {name: [label for columns in batches for label in columns[name]] for name in names}
-    if len(names) > 1:
+    # Where no value repeats, these are sample numbers or file names. A tiny probe cannot show that.
+    if len(names) > 1 or (names and isinstance(names[0], int) and len(whole[names[0]]) >= 16):
         names = [name for name in names if len(set(whole[name])) < len(whole[name])]
     if not names:
         return LabelChoice(None, "none found, so class quantities are left out (`label_fn` can name them)")
@@ -48,4 +49,5 @@ def choose_labels(batches: list[Columns]) -> LabelChoice:
         return LabelChoice(None, "unclear", doubt)
     classes = whole[names[0]]
     origin = "`label_fn`" if names[0] == "label_fn" else f"batch[{names[0]!r}]"
-    return LabelChoice(classes, f"{origin}, {len(set(classes))} classes")
+    ignored = "The label -100 counts as a class here. If it marks unlabelled samples, pass data without them."
+    return LabelChoice(classes, f"{origin}, {len(set(classes))} classes", ignored if -100 in classes else None)

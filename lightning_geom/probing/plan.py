@@ -1,29 +1,22 @@
 """The plan of a measurement: how to call the model, and what to read where."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import nn
 
-from lightning_geom._errors import ProbeError, describe
+from lightning_geom._errors import ProbeError
 from lightning_geom.probing import selection
-from lightning_geom.probing.calling import Caller, ForwardFn, direct, forward_callers
+from lightning_geom.probing.calling import Caller, ForwardFn
+from lightning_geom.probing.discovery import find_caller
 from lightning_geom.probing.masks import MASK_KINDS
 from lightning_geom.probing.names import INPUT, Selector, layer_modules, matches
 from lightning_geom.probing.pooling import TOKEN_POOLINGS, Pooling, pool
-from lightning_geom.probing.randomness import reseed
 from lightning_geom.probing.runtime import Runtime
 from lightning_geom.probing.selection import Side
 from lightning_geom.probing.sources import Batch
-from lightning_geom.probing.stepping import own_steps, step_caller
-from lightning_geom.probing.tracing import Call, MaskOrigin, Sighting, Trace, trace
-from lightning_geom.probing.weights import scratch_weights
-
-T = TypeVar("T")
+from lightning_geom.probing.tracing import Call, MaskOrigin, Sighting, Trace
 
 
 @dataclass(frozen=True)
@@ -50,54 +43,7 @@ class Plan:
     features: str
     input_description: str
     doubts: list[str]
-
-
-def _attempt(runtime: Runtime, trial: Batch, work: Callable[[Any], T], runs_step: bool) -> T:
-    guard = scratch_weights(runtime.model, runtime.sharded) if runs_step else nullcontext()
-    with runtime.together(), runtime.undisturbed(), guard:
-        reseed(runtime.device, "trial")
-        batch = runtime.transfer(trial.load())
-        return runtime.run(lambda: work(batch))
-
-
-def _trace_trials(runtime: Runtime, trials: list[Batch], caller: Caller) -> list[Trace]:
-    return [
-        _attempt(runtime, trial, partial(trace, runtime.model, caller, count=trial.count), caller.runs_step)
-        for trial in trials
-    ]
-
-
-def find_caller(runtime: Runtime, trials: list[Batch], forward_fn: ForwardFn | None) -> tuple[Caller, list[Trace]]:
-    """The first way of calling the model that works, with a trace of each trial batch."""
-    model = runtime.model
-    if forward_fn is not None:
-        caller = direct(partial(forward_fn, model), "`forward_fn`")
-        return caller, _trace_trials(runtime, trials, caller)
-
-    def ways() -> Iterator[tuple[str, Callable[[], Caller]]]:
-        with runtime.together(), runtime.undisturbed():
-            callers = list(forward_callers(model, runtime.transfer(trials[0].load())))
-        for known in callers:
-            if known is not None:
-                yield known.description, partial(replace, known)
-                continue
-            for step in own_steps(model):
-                yield step, partial(_attempt, runtime, trials[-1], partial(step_caller, model, step), True)
-
-    failures = {}
-    for description, make in ways():
-        try:
-            caller = make()
-            return caller, _trace_trials(runtime, trials, caller)
-        except Exception as error:
-            if "out of memory" in str(error) or isinstance(error, MemoryError | torch.OutOfMemoryError):
-                raise
-            failures[description] = describe(error).splitlines()[0]
-    tried = "; ".join(f"{way} failed ({cause})" for way, cause in list(failures.items())[:3])
-    raise ProbeError(
-        f"Could not run {type(model).__name__} on the probe: {tried or 'it has no `forward`'}. "
-        "Pass `forward_fn=lambda module, batch: ...`."
-    )
+    model_inputs: set[int]  # Positions in the batch that cannot be the labels.
 
 
 class Planner:
@@ -109,6 +55,7 @@ class Planner:
         self.sequence_first = any(getattr(m, "batch_first", True) is False for m in self.modules.values())
         self.calls = [call for call in traces[0].calls.values() if self._batch_axis(call, "output") is not None]
         self.mask = self._choose_mask()
+        self._decoder = selection.decoder_start(list(traces[0].calls.values()))
 
     def _sightings(self, call: Call, side: Side) -> list[Sighting]:
         found = [getattr(each.calls.get(call.name), side, None) for each in self.traces]
@@ -188,14 +135,20 @@ class Planner:
             "calls of `.forward()` cannot be watched; `forward_fn` can call a module as `module(x)`."
         )
 
+    def has_other_padding(self, call: Call) -> bool:
+        """Whether this is a sequence in or after the decoder of a model whose mask is that of its encoder."""
+        is_sequence = call.output is not None and len(call.output.shape) == 3
+        return self.mask is not None and is_sequence and self._decoder is not None and call.finished > self._decoder
+
     def automatic(self) -> tuple[list[tuple[Call, Side]], tuple[Call, Side]]:
         """The automatic layers, and the one among them that the head reads."""
         if not self.calls:
             raise ProbeError(
                 "No layer has an output with one entry per sample. Pass a `forward_fn` that runs one view."
             )
-        chosen = selection.candidates(self.calls, self.modules)
-        features = selection.head_features(self.calls, chosen)
+        calls = [call for call in self.calls if not self.has_other_padding(call)] or self.calls
+        chosen = selection.candidates(calls, self.modules)
+        features = selection.head_features(calls, chosen)
         if self._batch_axis(*features) is None:
             features = chosen[-1], "output"
         places = in_order([*((call, "output") for call in chosen), features])
@@ -233,7 +186,7 @@ def make_plan(
     ragged: bool,
 ) -> Plan:
     """Plan to read `layers` (None for automatic, empty for the head's features alone) and the layer `also`."""
-    caller, traces = find_caller(runtime, trials, forward_fn)
+    caller, traces = find_caller(runtime, trials, forward_fn, layers or ())
     planner = Planner(runtime, traces)
     first, input_description = planner.input_tap(pooling, ragged)
     places, features = planner.automatic()
@@ -250,6 +203,8 @@ def make_plan(
     if doubts and not places:
         raise ProbeError(doubts[0])
     places = in_order(places)
+    if padded := [call.name for call, _ in places if planner.has_other_padding(call) and pooling in (None, "auto")]:
+        doubts.append(f"{', '.join(padded)} may have other padding than the encoder's mask shows. Set `pooling`.")
     taps = [first, *(planner.tap(call, side, pooling) for call, side in places)]
     head = taps[1 + places.index(features)] if features in places else taps[-1]
-    return Plan(caller, taps, planner.mask, head.name, input_description, doubts)
+    return Plan(caller, taps, planner.mask, head.name, input_description, doubts, traces[0].model_inputs)

@@ -5,7 +5,8 @@ called directly from then on. Otherwise each pass runs the step itself, up to th
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -20,7 +21,9 @@ from lightning_geom._errors import ProbeError
 from lightning_geom.probing.batches import map_tensors, primary, tensors
 from lightning_geom.probing.calling import Caller, direct
 from lightning_geom.probing.guard import overridden
-from lightning_geom.probing.names import clean_name, hookable_modules
+from lightning_geom.probing.names import Selector, clean_name, hookable_modules, matches
+
+_TEACHER = re.compile(r"teacher|target|momentum|(^|[._])ema($|[._])")
 
 
 class _Stop(BaseException):
@@ -152,8 +155,10 @@ def _chain(calls: list[_Call], leaves: list[Tensor]) -> Callable[[Any], None] | 
     return repeat
 
 
-def _data_path(calls: list[_Call], leaves: list[Tensor], foreign: list[Tensor]) -> list[int]:
-    """The first call of a module with weights on the batch's data, and the calls that carry on from it."""
+def _data_path(
+    calls: list[_Call], leaves: list[Tensor], foreign: list[Tensor], layers: Sequence[Selector]
+) -> list[int]:
+    """A call of a module with weights on the batch's data, and the calls that carry on from it."""
 
     def takes_data(number: int) -> bool:
         inputs = calls[number].inputs
@@ -164,8 +169,17 @@ def _data_path(calls: list[_Call], leaves: list[Tensor], foreign: list[Tensor]) 
         sizes = {leaf.numel() for leaf in leaves if leaf.ndim > 1}
         return any(v.numel() in sizes and not any(_same_values(v, other) for other in made + foreign) for v in inputs)
 
+    def unlikely(number: int) -> tuple[bool, bool]:
+        """Of several such calls, prefer one that holds a requested layer, then one that is no teacher."""
+        call = calls[number]
+        inside = call.module.named_modules(prefix=call.name)
+        wanted = any(matches(selector, clean_name(name), module) for name, module in inside for selector in layers)
+        return not wanted, bool(_TEACHER.search(call.name)) or not any(
+            p.requires_grad for p in call.module.parameters()
+        )
+
     weighted = [number for number, call in enumerate(calls) if next(call.module.parameters(), None) is not None]
-    path = [number for number in weighted if takes_data(number)][:1]
+    path = sorted(filter(takes_data, weighted), key=unlikely)[:1]
     if not path:
         return path
     for number in range(path[0] + 1, weighted[-1] + 1):
@@ -178,7 +192,7 @@ def _data_path(calls: list[_Call], leaves: list[Tensor], foreign: list[Tensor]) 
     return path
 
 
-def step_caller(model: nn.Module, step: str, batch: Any) -> Caller:
+def step_caller(model: nn.Module, step: str, layers: Sequence[Selector], batch: Any) -> Caller:
     """Watch `step` on `batch`. Use inside `undisturbed` and `scratch_weights`."""
     leaves = [leaf.clone() for leaf in tensors(primary(batch))]
     foreign = [leaf.clone() for leaf in tensors(batch)[len(leaves) :]]
@@ -203,7 +217,7 @@ def step_caller(model: nn.Module, step: str, batch: Any) -> Caller:
     except Exception as error:
         # Late failures are expected, such as `backward()` without gradients.
         failure = error
-    path = _data_path([call for call in calls if call.output is not None], leaves, foreign)
+    path = _data_path([call for call in calls if call.output is not None], leaves, foreign, layers)
     if not path:
         raise failure
     names = ", ".join(clean_name(calls[number].name) or "forward" for number in path)
@@ -221,4 +235,4 @@ def step_caller(model: nn.Module, step: str, batch: Any) -> Caller:
 
         _run_step(model, step, batch, before, after)
 
-    return Caller(run, f"{step}, from {names.replace(', ', ' through ')}", runs_step=True)
+    return Caller(run, f"{names}, by running {step} that far", runs_step=True)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from lightning_geom.probing.batches import fields, is_mask_name
+from lightning_geom.probing.batches import fields, is_mask_name, primary
 from lightning_geom.probing.calling import Caller
 from lightning_geom.probing.masks import batch_masks, find_masks, named_arguments, unpack
 from lightning_geom.probing.names import call_name, layer_modules
@@ -75,11 +75,15 @@ class Trace:
     count: int
     calls: dict[str, Call] = field(default_factory=dict)
     masks: dict[MaskOrigin, tuple[int, ...]] = field(default_factory=dict)
+    model_inputs: set[int] = field(default_factory=set)
 
 
 def trace(model: nn.Module, caller: Caller, batch: Any, count: int) -> Trace:
     """Calls come in the order in which they finish."""
     found = Trace(count, masks={(kind, None): tuple(mask.shape) for kind, mask in batch_masks(batch).items()})
+    # In `(x, y)`, a model may well be given the labels. In a longer tuple, what it is given are features.
+    parts = fields(primary(batch))
+    positions = {id(value): key for key, value in parts.items() if isinstance(key, int) and len(parts) > 2}
     seen: Counter[str] = Counter()
     running: list[Call] = []
     clock = 0
@@ -98,6 +102,8 @@ def trace(model: nn.Module, caller: Caller, batch: Any, count: int) -> Trace:
             if not seen[name]:
                 found.masks |= {(kind, name): tuple(m.shape) for kind, m in find_masks(arguments, module).items()}
             seen[name] += 1
+            if next(module.parameters(), None) is not None:
+                found.model_inputs |= {positions[id(value)] for value in arguments.values() if id(value) in positions}
 
     def leave(_module: nn.Module, _args: Any, output: Any) -> None:
         nonlocal clock

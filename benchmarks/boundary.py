@@ -72,6 +72,7 @@ def boundary(bench: Bench) -> Iterator[Row]:
 def scaling(bench: Bench) -> Iterator[Row]:
     torch.manual_seed(0)
     x, labels = torch.randn(200_000, 256).to(bench.device), torch.randint(10, (200_000,)).to(bench.device)
+    bench.reset_peak()
     before = bench.peak_gib()
     (small,) = bench.race(3, lambda: boundary_points(x[:20_000], labels[:20_000]))
     large = bench.seconds(lambda: boundary_points(x, labels))

@@ -1,7 +1,7 @@
-"""Timing, peak memory, and the data that the benchmarks share."""
+"""Timing, peak memory, and the data that the benchmarks share. Memory is read the Linux way."""
 
-import resource
-import sys
+import ctypes
+import gc
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -53,10 +53,23 @@ class Bench:
         rounds = max(rounds, 5) if self.device.type == "cuda" else rounds
         return [min(times) for times in zip(*([self.seconds(w) for w in works] for _ in range(rounds)), strict=True)]
 
+    def reset_peak(self) -> None:
+        """Forget the peak of loading the data, which would hide that of the work."""
+        release_freed_memory()
+        Path("/proc/self/clear_refs").write_text("5")
+        if self.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+
     def peak_gib(self) -> float:
-        """The most memory that this process has held so far."""
         if self.device.type == "cuda":
             return torch.cuda.max_memory_allocated() / 2**30
-        if sys.platform == "linux":  # `ru_maxrss` would start from the parent's peak.
-            return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**20
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**30
+        return process_bytes("VmHWM") / 2**30
+
+
+def release_freed_memory() -> None:
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+
+
+def process_bytes(field: str) -> int:
+    return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])

@@ -27,6 +27,7 @@ def _against_forward(
         for batch in x[:count].split(DEFAULT_BATCH_SIZE):
             net(batch.to(bench.device))
 
+    bench.reset_peak()
     bare(DEFAULT_BATCH_SIZE)
     before = bench.peak_gib()
     floor, ours = bench.race(5 if size == 32 else 1, bare, lambda: measure(net, (x, labels), layers=layers))

@@ -1,21 +1,17 @@
 """What the callback costs inside a Trainer."""
 
-import ctypes
-import gc
-import sys
 import tempfile
 from collections.abc import Iterator
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-import psutil
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader, Subset
 
-from benchmarks.harness import Bench, Row
+from benchmarks.harness import Bench, Row, process_bytes, release_freed_memory
 from lightning_geom import GeometryMonitor
 from lightning_geom.experiments.classifier import Classifier
 
@@ -104,11 +100,9 @@ class _Memory(Callback):
         self.bytes: list[int] = []
 
     def on_train_batch_end(self, *_: Any) -> None:
-        gc.collect()
-        if sys.platform == "linux":
-            ctypes.CDLL(None).malloc_trim(0)  # Freed blocks that the allocator keeps are not growth.
+        release_freed_memory()  # Freed blocks that the allocator keeps are not growth.
         device = torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0
-        self.bytes.append(psutil.Process().memory_info().rss + device)
+        self.bytes.append(process_bytes("VmRSS") + device)
 
 
 def repeated(bench: Bench) -> Iterator[Row]:

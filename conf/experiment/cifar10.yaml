@@ -4,8 +4,6 @@ defaults:
   - override /data: cifar10
 
 name: cifar10
-model:
-  epochs: 16
 study:
   _target_: lightning_geom.experiments.studies.training.stages
   layer: pool3 # the paper's "last convolutional layer"; null is what the head reads

@@ -37,9 +37,9 @@ def _symmetric_product(rows: Tensor, block: int = 128) -> Tensor:
     gram = rows.new_empty(len(rows), len(rows), dtype=torch.float64)
     block = block if rows.device.type == "cpu" else max(1, len(rows))
     for start in range(0, len(rows), block):
-        upper = rows[start : start + block] @ rows[start:].T
-        gram[start:, start : start + block] = upper.T
-        gram[start : start + block, start:] = upper
+        lower = rows[start:] @ rows[start : start + block].T
+        gram[start : start + block, start:] = lower.T
+        gram[start:, start : start + block] = lower
     return gram
 
 

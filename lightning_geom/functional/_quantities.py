@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_geom.functional._boundary import BoundaryPoints, Classes, find_boundary
 from lightning_geom.functional._cloud import SPACES, PointCloud, Space
 from lightning_geom.functional._pairs import Pairs
-from lightning_geom.functional._statistics import Findings, spearman
+from lightning_geom.functional._statistics import Findings, ranks
 
 _ANGLE_MAP_BINS = 24
 
@@ -38,6 +38,10 @@ class Geometry:
         if space not in self._pairs:
             self._pairs[space] = self.samples.pairs.values(self.cloud, space)
         return self._pairs[space]
+
+    @cached_property
+    def angle_ranks(self) -> Tensor:
+        return ranks(self.pair_values("angle")[self.samples.pairs.sample])
 
     def boundary(self, space: Space) -> BoundaryPoints:
         assert self.samples.classes is not None
@@ -89,7 +93,8 @@ def angle_distortion(layer: Geometry, reference: Geometry) -> Findings:
     found.mean("angle_distortion", difference.abs())
     usable = pairs.sample[difference[pairs.sample].isfinite()]
     after, before = after[usable], before[usable]
-    found.scalars["angle_order"] = spearman(after, before)
+    x, y = ranks(after), reference.angle_ranks if len(usable) == len(pairs.sample) else ranks(before)
+    found.scalars["angle_order"] = x @ y / (x.norm() * y.norm())
     found.skipped["angle_order"] = len(pairs.sample) - len(usable)
     if len(usable):
         found.angle_map = _angle_map(after, before)

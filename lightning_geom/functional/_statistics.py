@@ -36,18 +36,11 @@ def median(values: Tensor) -> Tensor:
     return (lower + upper) / 2
 
 
-def _ranks(values: Tensor) -> Tensor:
+def ranks(values: Tensor) -> Tensor:
+    """Ranks about their mean. Tied values share theirs."""
     ordered, order = values.sort()
     _, group, sizes = ordered.unique_consecutive(return_inverse=True, return_counts=True)
-    return torch.empty_like(values).scatter_(0, order, (sizes.cumsum(0) - sizes.double() / 2)[group])
-
-
-def spearman(a: Tensor, b: Tensor) -> Tensor:
-    """Rank correlation, with tied values sharing their mean rank."""
-    if len(a) < 2:
-        return a.new_tensor(math.nan)
-    x, y = (ranks - len(a) / 2 for ranks in (_ranks(a), _ranks(b)))
-    return x @ y / (x.norm() * y.norm())
+    return torch.empty_like(values).scatter_(0, order, (sizes.cumsum(0) - (sizes.double() + len(values)) / 2)[group])
 
 
 def histogram(values: Tensor) -> tuple[Tensor, Tensor]:

@@ -79,4 +79,4 @@ def mean_width(runs: list[Run]) -> Figure | None:
     if "mean_width_normalized" not in shown_quantities(runs):
         return None
     labels = {"mean_width": "mean width", "mean_width_normalized": HEADLINES["mean_width_normalized"]}
-    return _profiles(runs, labels | {"scale": "distance gain over the reference"})
+    return _profiles(runs, labels | {"scale": "gain in distance"})

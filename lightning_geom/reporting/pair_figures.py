@@ -31,19 +31,20 @@ def spread_layers(layers: list[str]) -> list[str]:
 
 def angle_maps(runs: list[Run]) -> Figure | None:
     lines = curves(runs)
-    layers = spread_layers(list(dict.fromkeys(layer for line in lines for layer in line.snapshot.angle_maps)))
+    depths = {layer: line.snapshot.relu_depths.get(layer, 0) for line in lines for layer in line.snapshot.angle_maps}
+    # The theory is about ReLUs, so layers before the first one are shown only if there are no others.
+    layers = spread_layers([layer for layer, depth in depths.items() if depth] or list(depths))
     if not layers:
         return None
     figure, axes = grid(len(layers), 3, 2.7)
     angles = torch.linspace(0, math.pi, 100)
     for ax, layer in zip(axes, layers, strict=True):
-        depth = 1
+        depth = max(1, depths[layer])
         for line in lines:
             if layer in line.snapshot.angle_maps:
                 before, after, spread = line.snapshot.angle_maps[layer].T
                 ax.plot(before, after, **line.style)
                 ax.fill_between(before, after - spread, after + spread, color=line.style["color"], alpha=0.15, lw=0)
-                depth = max(depth, line.snapshot.relu_depths.get(layer, 1))
         ax.plot(angles.numpy(), relu_angle(angles, depth).numpy(), **_THEORY)  # type: ignore[arg-type]
         ax.set(xlim=(0, math.pi), ylim=(0, max(math.pi / 2, ax.get_ylim()[1])))
         ax.axline((0, 0), slope=1, color="#cccccc", linewidth=0.8, zorder=0)

@@ -54,7 +54,7 @@ def boundary(bench: Bench) -> Iterator[Row]:
     if bench.device.type == "cpu":
         rivals["faiss, class by class"] = (_faiss_per_class, 3)
     works = [lambda rival=rival: rival(x, labels) for rival, _ in rivals.values()]
-    ours, product, *times = bench.race(2, lambda: boundary_points(x, labels), lambda: _whole_product(x), *works)
+    ours, product, *times = bench.race(4, lambda: boundary_points(x, labels), lambda: _whole_product(x), *works)
     ratio = ours / (product / 2)
     work = f"Boundary points, {len(x):,} x {x.shape[1]:,} real features"
     yield Row(

@@ -59,14 +59,6 @@ def test_training_is_untouched_and_measured(name):
     check_contract(SETUPS[name], accelerator="gpu", devices=1)
 
 
-def test_a_model_that_works_in_place_leaves_the_probe_alone():
-    net, (x, y) = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(8, 9), nn.Tanh()).cuda(), m.vectors()
-    for device in ("cpu", "cuda"):
-        given = x.to(device, copy=True)
-        measure(net, (given, y))
-        assert torch.equal(given.cpu(), x)
-
-
 def test_mixed_float16_and_inductor():
     check_contract(Setup(), accelerator="gpu", devices=1, precision="16-mixed")
     check_contract(Setup(lambda: torch.compile(m.Plain()), pickles=False), accelerator="gpu", devices=1)

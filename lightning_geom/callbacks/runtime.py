@@ -45,15 +45,6 @@ class TrainerRuntime(Runtime):
     def device(self) -> torch.device:
         return self.trainer.strategy.root_device
 
-    @property
-    def transfer_copies(self) -> bool:
-        owners = (self.model, self.trainer.datamodule)  # type: ignore[attr-defined]
-        hooks = ("on_before_batch_transfer", "transfer_batch_to_device")
-        own = (
-            getattr(getattr(owner, hook), "__qualname__", "") for owner in owners if owner is not None for hook in hooks
-        )
-        return super().transfer_copies and all(name.startswith("DataHooks.") for name in own)
-
     @contextmanager
     def undisturbed(self) -> Iterator[None]:
         sharding.prepare(self._wrapper)

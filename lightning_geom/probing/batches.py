@@ -111,16 +111,12 @@ def count_samples(batch: Any) -> int:
     )
 
 
-def select(batch: Any, count: int, rows: list[int], share_host_memory: bool = False) -> Any:
+def select(batch: Any, count: int, rows: list[int]) -> Any:
     """A copy of a batch of `count` samples that holds only `rows`."""
-    is_run = rows == list(range(rows[0], rows[0] + len(rows)))
     chosen: dict[int, Any] = {}
     for leaf in _leaves(batch):
         if isinstance(leaf, Tensor):
             axis = next((axis for axis, size in enumerate(leaf.shape[:2]) if size == count), None)
-            if share_host_memory and is_run and axis == 0 and leaf.is_cpu:
-                chosen[id(leaf)] = leaf.detach().narrow(0, rows[0], len(rows))
-                continue
             index = torch.tensor(rows, device=leaf.device)
             chosen[id(leaf)] = leaf.detach().clone() if axis is None else leaf.detach().index_select(axis, index)
         elif (_is_column(leaf) or getattr(leaf, "ndim", 0) > 0) and len(leaf) == count:

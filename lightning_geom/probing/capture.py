@@ -137,7 +137,7 @@ def capture(
         modules = layer_modules(runtime.model)
         for start, stored in batches:
             reseed(runtime.device, "batch", seed, start)
-            batch = runtime.transfer(stored.load(runtime.transfer_copies))
+            batch = runtime.transfer(stored.load())
             if start < size:
                 columns[start] = read_columns(batch, stored.count, label_fn)
             targets = {name: matrix[start : start + stored.count] for name, matrix in rows.items()}

@@ -29,11 +29,6 @@ class Runtime:
         first = next(chain(self.model.parameters(), self.model.buffers()), None)
         return torch.device("cpu") if first is None else first.device
 
-    @property
-    def transfer_copies(self) -> bool:
-        """Whether `transfer` copies every host tensor before any code of the user's sees it."""
-        return self.device.type != "cpu"
-
     def undisturbed(self) -> AbstractContextManager[None]:
         return undisturbed(self.model, self.device, self.sharded)
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning_geom._errors import ProbeError
 from lightning_geom.functional._labels import class_labels
-from lightning_geom.probing.batches import count_samples, host_copy, map_tensors, primary, select
+from lightning_geom.probing.batches import count_samples, host_copy, primary, select
 from lightning_geom.probing.randomness import kept_randomness, reseed
 
 DEFAULT_BATCH_SIZE = 64
@@ -35,11 +35,9 @@ class Batch:
     rows: list[int] | None = None
     total: int = 0
 
-    def load(self, share_host_memory: bool = False) -> Any:
-        """A private copy, since hooks and models may work in place. A move to a GPU can stand in for the copy."""
-        if self.rows is not None:
-            return select(self.data, self.total, self.rows, share_host_memory)
-        return map_tensors(self.data, Tensor.detach) if share_host_memory else host_copy(self.data)
+    def load(self) -> Any:
+        """A private copy, since hooks and models may work in place."""
+        return host_copy(self.data) if self.rows is None else select(self.data, self.total, self.rows)
 
 
 def split_evenly(indices: Sequence[Any], size: int) -> list[list[Any]]:

@@ -82,9 +82,8 @@ def find_caller(
     if fallback is not None:
         return fallback
     tried = "; ".join(f"{way} failed ({cause})" for way, cause in list(failures.items())[:3])
+    hint = " Gradients are off while measuring; `torch.enable_grad()` inside it turns them on."
     raise ProbeError(
         f"Could not run {type(model).__name__} on the probe: {tried or 'it has no `forward`'}. "
-        "Pass `forward_fn=lambda module, batch: ...`."
-        + " Gradients are off while measuring; `torch.enable_grad()` inside it turns them on."
-        * ("grad" in tried)
+        f"Pass `forward_fn=lambda module, batch: ...`.{hint if 'grad' in tried else ''}"
     )

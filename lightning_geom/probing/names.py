@@ -19,6 +19,10 @@ def clean_name(path: str) -> str:
     return ".".join(part for part in path.split(".") if part not in _WRAPPER_PARTS)
 
 
+def has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
 def hookable_modules(model: nn.Module) -> dict[str, nn.Module]:
     """Modules by path, without those that refuse hooks or that compute weights and not activations."""
     return {

@@ -5,6 +5,7 @@ from typing import Literal
 
 from torch import nn
 
+from lightning_geom.probing.names import has_weights
 from lightning_geom.probing.tracing import Call
 
 MAX_LAYERS = 16
@@ -28,7 +29,7 @@ def _is_activation_or_pool(module: nn.Module) -> bool:
 def _is_block(call: Call, modules: dict[str, nn.Module]) -> bool:
     """A module with weighted children that is named like a block, or that is stacked and keeps its shape."""
     module = call.module
-    weighted = any(next(child.parameters(), None) is not None for child in module.children())
+    weighted = any(has_weights(child) for child in module.children())
     if not call.module_name or isinstance(module, _CONTAINERS) or not weighted:
         return False
     if isinstance(module, nn.MultiheadAttention) or hasattr(module, "parametrizations"):

@@ -9,6 +9,8 @@ import textwrap
 
 from torch import nn
 
+from lightning_geom.probing.names import has_weights
+
 
 def _parse(model: nn.Module, method: str) -> ast.AST:
     function = getattr(type(model), method, None)
@@ -57,7 +59,7 @@ def prepares_input(model: nn.Module, step: str) -> bool:
             arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
             if owner != "self":
                 continue
-            if name in ("", "forward") or (child is not None and next(child.parameters(), None) is not None):
+            if name in ("", "forward") or (child is not None and has_weights(child)):
                 untouched += [_is_untouched(argument, tree) for argument in arguments[:1]]
             elif name not in methods:
                 methods.append(name)

@@ -21,7 +21,7 @@ from lightning_geom._errors import ProbeError
 from lightning_geom.probing.batches import map_tensors, primary, tensors
 from lightning_geom.probing.calling import Caller, direct
 from lightning_geom.probing.guard import overridden
-from lightning_geom.probing.names import Selector, clean_name, hookable_modules, matches
+from lightning_geom.probing.names import Selector, clean_name, has_weights, hookable_modules, matches
 
 _TEACHER = re.compile(r"teacher|target|momentum|(^|[._])ema($|[._])")
 
@@ -165,7 +165,7 @@ def _data_path(
         if any(value.ndim > 1 and _leaf_of(value, leaves) is not None for value in inputs):
             return True
         # Else accept a processed copy: it has the data's size, and no network made it.
-        made = [call.output for call in calls[:number] if next(call.module.parameters(), None) is not None]
+        made = [call.output for call in calls[:number] if has_weights(call.module)]
         sizes = {leaf.numel() for leaf in leaves if leaf.ndim > 1}
         return any(v.numel() in sizes and not any(_same_values(v, other) for other in made + foreign) for v in inputs)
 
@@ -178,7 +178,7 @@ def _data_path(
             p.requires_grad for p in call.module.parameters()
         )
 
-    weighted = [number for number, call in enumerate(calls) if next(call.module.parameters(), None) is not None]
+    weighted = [number for number, call in enumerate(calls) if has_weights(call.module)]
     path = sorted(filter(takes_data, weighted), key=unlikely)[:1]
     if not path:
         return path

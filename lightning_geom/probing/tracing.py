@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 from lightning_geom.probing.batches import fields, is_mask_name, primary
 from lightning_geom.probing.calling import Caller
 from lightning_geom.probing.masks import batch_masks, find_masks, named_arguments, unpack
-from lightning_geom.probing.names import call_name, layer_modules
+from lightning_geom.probing.names import call_name, has_weights, layer_modules
 
 # A mask's kind, and the layer whose first call receives it (None for the batch).
 MaskOrigin = tuple[str, str | None]
@@ -102,7 +102,7 @@ def trace(model: nn.Module, caller: Caller, batch: Any, count: int) -> Trace:
             if not seen[name]:
                 found.masks |= {(kind, name): tuple(m.shape) for kind, m in find_masks(arguments, module).items()}
             seen[name] += 1
-            if next(module.parameters(), None) is not None:
+            if has_weights(module):
                 found.model_inputs |= {positions[id(value)] for value in arguments.values() if id(value) in positions}
 
     def leave(_module: nn.Module, _args: Any, output: Any) -> None:

@@ -13,6 +13,9 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
+# Noise this faint changes the bits of the weights, and leaves the right numbers known.
+FAINT = 1e-4
+
 
 def make_trainer(*callbacks, kind=Trainer, **options):
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
@@ -229,8 +232,8 @@ class Views(Dataset):
         return len(self.x)
 
     def __getitem__(self, k):
-        noise = 0.1 * (random.random() + np.random.rand() + float(self.rng.normal()))
-        return [self.x[k] + noise, self.x[k] + 0.1 * torch.randn(8)], self.y[k]
+        noise = FAINT * (random.random() + np.random.rand() + float(self.rng.normal()))
+        return [self.x[k] + noise, self.x[k].flip(0).exp() / 4 + FAINT * torch.randn(8)], self.y[k]
 
 
 class TwoViews(NoForward):
@@ -278,7 +281,7 @@ class OwnNoise(Plain):
     def forward(self, x):
         if self.cache is None:
             self.cache = torch.rand(3)
-        return self.net(x + 0.1 * torch.randn(x.shape, generator=self.generator)) * self.cache
+        return self.net(x + FAINT * torch.randn(x.shape, generator=self.generator)) * self.cache
 
     def loss(self, batch):
         return F.cross_entropy(self(batch[0]), batch[1])

@@ -8,11 +8,12 @@ from torch.distributed.fsdp import fully_shard
 from lightning_geom import GeometryWarning, functional, measure, metrics
 from tests import models as m
 from tests import reference
+from tests.contract import Setup, check_contract, outcome, train_only
 from tests.test_faults import faulty
 from tests.test_functional import HARD
 from tests.test_metrics import KINDS, floats, sample
 from tests.test_monitor import monitor
-from tests.test_setups import SETUPS, Setup, check_contract, outcome, train_only
+from tests.test_setups import SETUPS
 
 pytestmark = pytest.mark.gpu
 

@@ -1,27 +1,20 @@
-"""One contract for every kind of model, data and Trainer."""
-
-import pickle
-import random
-from collections.abc import Callable
-from dataclasses import dataclass, field
+"""The contract, across the ways in which people build models, load data and run a Trainer."""
 
 import numpy as np
 import pytest
 import pytorch_lightning
 import torch
-from lightning.pytorch import Trainer, seed_everything
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.tuner import Tuner
 from torch import nn
+from torch.nn.utils.rnn import pad_packed_sequence
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SubsetRandomSampler, TensorDataset
 
-from lightning_geom import BoundaryScan, GeometryMonitor
+from lightning_geom import measure
 from tests import models as m
-from tests.models import loader, make_trainer, vectors
-
-
-def fit(trainer, model, data):
-    trainer.fit(model, *data)
+from tests.contract import Setup, both, check_contract, train_only
+from tests.models import loader, vectors
+from tests.oracle import Truth, masked_mean
 
 
 def fit_twice(trainer, model, data):
@@ -42,28 +35,6 @@ def tune_first(trainer, model, data):
     trainer.fit(model, *data)
 
 
-def both(**options):
-    return lambda: (loader(shuffle=True, **options), loader(**options))
-
-
-def train_only(make):
-    return lambda: (make(),)
-
-
-@dataclass
-class Setup:
-    model: Callable = m.Plain
-    data: Callable = field(default_factory=both)
-    layers: tuple = ("net.relu1", "net.relu2")
-    trainer: dict = field(default_factory=dict)
-    run: Callable = fit
-    labelled: bool = True
-    samples: int = 48
-    monitors: int = 1
-    scans: bool = True
-    pickles: bool = True
-
-
 def compiled(whole):
     model = m.Plain()
     if whole:
@@ -82,45 +53,94 @@ def linear(a, b):
 
 def noisy_collate():
     rng = np.random.default_rng(0)
-    return loader(collate_fn=lambda rows: torch.utils.data.default_collate([(x + rng.normal(), y) for x, y in rows]))
+    return loader(
+        collate_fn=lambda rows: torch.utils.data.default_collate([(x + m.FAINT * rng.normal(), y) for x, y in rows])
+    )
 
 
-def transformer_layers():
-    return ("net.layers.0", "net.layers.1", "head.input")
+def structured(kind, batch):
+    def field(value, name):
+        return getattr(value, name) if isinstance(value, m.Record) else value[name]
+
+    rows = {"box": lambda seen, _: seen.raw("box").features} if kind == "dataclass" else {}
+    truth = Truth(rows, labels=lambda batch: field(batch, "label"))
+    return Setup(lambda: m.Structured(kind), both(collate_fn=m.collate_as(batch)), ("box",), truth=truth)
+
+
+def text_truth(batch_first=True, **rows):
+    def pool(x, batch):
+        return x if x.ndim == 2 else masked_mean(x if batch_first else x.transpose(0, 1), batch["attention_mask"])
+
+    return Truth(rows, pool, input="embed", labels=lambda batch: batch["labels"])
+
+
+def transformer(batch_first=True, **texts):
+    layers = ("net.layers.0", "net.layers.1", "head.input")
+    return Setup(lambda: m.Transformer(batch_first), both(**m.texts(**texts)), layers, truth=text_truth(batch_first))
+
+
+def unpacked(seen, batch):
+    return masked_mean(pad_packed_sequence(seen.raw("net")[0], batch_first=True)[0], batch["attention_mask"])
+
+
+def batch_second(tensor, _):
+    return tensor.transpose(0, 1) if tensor.ndim == 3 else tensor
+
+
+def drawn(data):
+    """The samples that a measurement gives its model, which a hook can tell whatever the model is."""
+    (x, y), net, given = data[-1].dataset.tensors, nn.Sequential(nn.Tanh()), set()
+    net.register_forward_pre_hook(lambda _, args: given.update(map(tuple, args[0].tolist())))
+    measure(net, data[-1], metrics="mean_width")
+    rows = torch.tensor([tuple(row) in given for row in x.tolist()])
+    return [(x[rows], y[rows])]
+
+
+def on(batch, **changes):
+    return Truth(batches=lambda _: [batch], **changes)
 
 
 SETUPS = {
     "plain": Setup(),
     "no forward": Setup(m.NoForward),
     "step with side effects": Setup(m.Split, layers=("net.1", "head.input")),
-    "dict batch, tuple output": Setup(m.Structured, both(collate_fn=m.collate_as(dict)), ("box",)),
-    "mapping batch, dict output": Setup(
-        lambda: m.Structured("dict"), both(collate_fn=m.collate_as(m.Encoding)), ("box",)
-    ),
-    "dataclasses": Setup(lambda: m.Structured("dataclass"), both(collate_fn=m.collate_as(m.Record)), ("box",)),
+    "dict batch, tuple output": structured("tuple", dict),
+    "mapping batch, dict output": structured("dict", m.Encoding),
+    "dataclasses": structured("dataclass", m.Record),
     "residual, shared in-place ReLU": Setup(
         sequential(m.ResidualBlock, m.ResidualBlock, linear(8, 3)),
         layers=("net.0.relu", "net.0", "net.1.relu", "net.1"),
     ),
-    "right padding": Setup(m.Transformer, both(**m.texts("right")), transformer_layers()),
-    "left padding": Setup(m.Transformer, both(**m.texts("left")), transformer_layers()),
-    "sequence-first transformer": Setup(lambda: m.Transformer(False), both(**m.texts(length=12)), transformer_layers()),
-    "packed LSTM": Setup(m.Packed, both(**m.texts()), ("net", "head.input")),
-    "sequence-first GRU": Setup(m.SequenceFirst, both(batch_size=4), ("net", "head.input")),
+    "right padding": transformer(side="right"),
+    "left padding": transformer(side="left"),
+    "sequence-first transformer": transformer(batch_first=False, length=12),
+    "packed LSTM": Setup(m.Packed, both(**m.texts()), ("net", "head.input"), truth=text_truth(net=unpacked)),
+    "sequence-first GRU": Setup(
+        m.SequenceFirst, both(batch_size=4), ("net", "head.input"), truth=Truth(pool=batch_second)
+    ),
     "autoencoder, unlabelled": Setup(
         m.Autoencoder, both(data=vectors()[:1]), ("net.relu1", "net.relu2", "decoder.1"), labelled=False
     ),
     "regression": Setup(m.Regression, both(data=(vectors()[0], vectors()[1].float())), labelled=False),
-    "two views": Setup(m.TwoViews, train_only(lambda: loader(m.Views(), shuffle=True))),
-    "GAN": Setup(m.GAN, train_only(loader), ("critic.1",)),
+    "two views": Setup(
+        m.TwoViews,
+        train_only(lambda: loader(m.Views(), shuffle=True)),
+        truth=Truth(pool=lambda x, batch: x[: len(batch[1])], tolerance=1e-3),
+    ),
+    "GAN": Setup(
+        m.GAN,
+        train_only(loader),
+        ("critic.1",),
+        truth=Truth(input="critic.input", step=lambda model, batch: model.critic(batch[0])),
+    ),
     "frozen BatchNorm": Setup(m.FrozenNorm),
-    "own generator and cache": Setup(m.OwnNoise, train_only(loader)),
+    "own generator and cache": Setup(m.OwnNoise, train_only(loader), truth=Truth(tolerance=1e-3)),
     "lazy": Setup(
         sequential(lambda: nn.LazyLinear(20), nn.LazyBatchNorm1d, nn.ReLU, lambda: nn.LazyLinear(3)),
         train_only(loader),
         ("net.2",),
     ),
-    "quantisation-aware": Setup(m.Quantised, layers=("net.2",), pickles=False),
+    "quantisation-aware": Setup(m.Quantised, layers=("net.2",), pickles=False, truth=Truth(tolerance=2e-3)),
     "parametrised": Setup(
         sequential(lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(8, 20)), nn.GELU, linear(20, 3)),
         layers=("net.1",),
@@ -131,10 +151,10 @@ SETUPS = {
     ),
     "compiled part": Setup(lambda: compiled(False)),
     "compiled module": Setup(lambda: compiled(True), pickles=False),
-    "transfer hooks": Setup(data=lambda: (m.Hooks(),)),
-    "several validation loaders": Setup(data=lambda: (loader(), [loader(), loader(vectors(20))])),
+    "transfer hooks": Setup(data=lambda: (m.Hooks(),), truth=on((2 * vectors()[0], vectors()[1]))),
+    "several validation loaders": Setup(data=lambda: (loader(), [loader(), loader(vectors(20))]), truth=on(vectors())),
     "several training loaders": Setup(
-        m.TwoSources, lambda: ({"a": loader(), "b": loader(vectors(seed=1))},), scans=False
+        m.TwoSources, lambda: ({"a": loader(), "b": loader(vectors(seed=1))},), scans=False, truth=on(vectors())
     ),
     "subset sampler": Setup(data=train_only(lambda: loader(sampler=SubsetRandomSampler(range(0, 48, 2)))), samples=24),
     "stateful sampler": Setup(data=train_only(lambda: loader(sampler=m.EpochSampler())), samples=24),
@@ -154,9 +174,16 @@ SETUPS = {
     "one-shot": Setup(data=train_only(lambda: loader(m.Stream(once=True))), trainer={"max_epochs": 1}, scans=False),
     "generator": Setup(data=lambda: ((batch for batch in loader()),), trainer={"max_epochs": 1}, scans=False),
     "a thousand classes": Setup(
-        lambda: m.Plain(m.mlp(1000)), both(data=vectors(4000, classes=1000), batch_size=1000), samples=1024, scans=False
+        lambda: m.Plain(m.mlp(1000)),
+        both(data=vectors(4000, classes=1000), batch_size=1000),
+        samples=1024,
+        scans=False,
+        truth=Truth(batches=drawn),
     ),
-    **{name: Setup(trainer={"precision": name}) for name in ("64-true", "bf16-true", "bf16-mixed", "16-true")},
+    **{
+        name: Setup(trainer={"precision": name}, truth=Truth(tolerance=1e-4 if name == "64-true" else 2e-3))
+        for name in ("64-true", "bf16-true", "bf16-mixed", "16-true")
+    },
     "accumulation": Setup(trainer={"accumulate_grad_batches": 3}),
     "rare validation": Setup(trainer={"check_val_every_n_epoch": 2, "num_sanity_val_steps": 0}),
     "fast_dev_run": Setup(trainer={"fast_dev_run": True}),
@@ -168,50 +195,6 @@ SETUPS = {
     "validate and test": Setup(run=evaluate_around),
     "pytorch_lightning": Setup(m.OldPackage, trainer={"kind": pytorch_lightning.Trainer, "logger": True}),
 }
-
-
-def outcome(setup, callbacks, **changes):
-    seed_everything(5, verbose=False)
-    options = {"kind": Trainer} | setup.trainer | changes
-    if callable(options.get("logger")):
-        options["logger"] = options["logger"]()
-    model, trainer = setup.model(), make_trainer(*callbacks, **options)
-    try:
-        setup.run(trainer, model, setup.data())
-    finally:
-        torch.use_deterministic_algorithms(False)
-    state = {
-        "weights": {name: value.flatten().tolist() for name, value in model.state_dict().items()},
-        "generators": (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()),
-        "numpy position": np.random.get_state()[2],
-        "cuda generator": torch.cuda.get_rng_state().tolist() if torch.cuda.is_initialized() and changes else None,
-        "hooks": [(len(module._forward_hooks), len(module._forward_pre_hooks)) for module in model.modules()],
-        "modes": [module.training for module in model.modules()],
-        "attributes": [sorted(vars(module)) for module in model.modules()],
-        "metrics": {key: float(v) for key, v in trainer.callback_metrics.items() if not key.startswith("geom_")},
-        "steps": trainer.global_step,
-    }
-    return model, state
-
-
-def check_contract(setup, **changes):
-    _, expected = outcome(setup, [], **changes)
-    monitors = [GeometryMonitor(strict=True, report=False, random_baseline=True) for _ in range(setup.monitors)]
-    scans = [BoundaryScan(strict=True, report=False, every_n_epochs=1)] if setup.scans and setup.labelled else []
-    model, state = outcome(setup, monitors + scans, **changes)
-    for name in expected:
-        assert state[name] == expected[name], name
-    for monitor in monitors:
-        first, last = monitor.history[0], monitor.history[-1]
-        assert (first.step, last.step) == (0, state["steps"])
-        assert list(first.scalars) == list(monitor.baseline.scalars) == ["input", *setup.layers]
-        assert first.samples == setup.samples
-        values = last.scalars[setup.layers[-1]]
-        assert np.isfinite(list(values.values())).all()
-        assert ("boundary_margin" in values) == setup.labelled
-        assert values["mean_width"] != first.scalars[setup.layers[-1]]["mean_width"]
-    if setup.pickles:
-        assert pickle.loads(pickle.dumps(model)).state_dict().keys() == model.state_dict().keys()
 
 
 @pytest.mark.parametrize("name", SETUPS)

@@ -1,0 +1,113 @@
+"""What programs written against a release can depend on, read from the package as it is now."""
+
+import inspect
+import tomllib
+from pathlib import Path
+
+import timm
+import torch
+import torchvision
+import transformers
+from lightning.pytorch.loggers import CSVLogger
+from omegaconf import OmegaConf
+
+import lightning_geom
+from lightning_geom import GeometryMonitor, measure
+from tests import models as m
+
+ROOT = Path(__file__).parents[1]
+
+
+def _arguments(function):
+    parameters = inspect.signature(function).parameters.values()
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return [
+        f"{'*' if p.kind is p.KEYWORD_ONLY else place} {p.name}" + ("" if p.default is p.empty else f"={p.default!r}")
+        for place, p in enumerate(named)
+    ]
+
+
+def names():
+    """Each public name with its arguments, their places and their defaults."""
+    found = {}
+    for module in (
+        lightning_geom,
+        *(getattr(lightning_geom, n) for n in ("functional", "metrics", "reporting", "theory")),
+    ):
+        for name in module.__all__:
+            value = getattr(module, name)
+            has_signature = callable(value) and not (inspect.isclass(value) and issubclass(value, Warning))
+            found[f"{module.__name__}.{name}"] = _arguments(value) if has_signature else []
+    found["commands"] = list(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"])
+    return found
+
+
+def _options(node, prefix=""):
+    for key, value in node.items():
+        yield f"{prefix}{key}"
+        if isinstance(value, dict):
+            yield from _options(value, f"{prefix}{key}.")
+
+
+def configs():
+    files = sorted((ROOT / "conf").rglob("*.yaml"))
+    return {
+        file.relative_to(ROOT / "conf").as_posix(): list(_options(OmegaConf.to_container(OmegaConf.load(file))))
+        for file in files
+    }
+
+
+def keys(folder):
+    logger = CSVLogger(folder)
+    on_request = ["default", "rankme", "hamming_distortion", "CoveringNumber"]
+    first = GeometryMonitor(report=False, random_baseline=True, metrics=on_request, layers="net.relu2")
+    trainer = m.make_trainer(first, GeometryMonitor(report=False), logger=logger, max_epochs=1)
+    trainer.fit(m.Plain(), m.loader())
+    return {
+        "logged": sorted(key for key in logger.experiment.metrics_keys if key.startswith("geom")),
+        "callback_metrics": sorted(key for key in trainer.callback_metrics if key.startswith("geom")),
+        "files": sorted(path.relative_to(first.dirpath).as_posix() for path in first.dirpath.rglob("*.*")),
+    }
+
+
+def _images(make, size=32):
+    return lambda: (make(), torch.randn(6, 3, size, size))
+
+
+def _texts(kind, config, **options):
+    def make():
+        model = kind(config(vocab_size=30, **options))
+        return model, m.loader(**m.texts(length=11, count=6))
+
+    return make
+
+
+_SMALL = {"hidden_size": 16, "num_hidden_layers": 10, "num_attention_heads": 2, "intermediate_size": 24}
+_VIT = {"embed_dim": 24, "depth": 9, "img_size": 32, "patch_size": 8}
+_SWIN = {"patch_size": [2, 2], "embed_dim": 8, "depths": [2, 2], "num_heads": [2, 2], "window_size": [4, 4]}
+_T5 = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2}
+NETWORKS = {
+    "resnet18": _images(torchvision.models.resnet18),
+    "mobilenet_v3": _images(torchvision.models.mobilenet_v3_small),
+    "shufflenet": _images(torchvision.models.shufflenet_v2_x0_5),
+    "squeezenet": _images(torchvision.models.squeezenet1_1, 48),
+    "swin": _images(lambda: torchvision.models.SwinTransformer(**_SWIN)),
+    "timm resnet": _images(lambda: timm.create_model("resnet10t")),
+    "timm convnext": _images(lambda: timm.create_model("convnext_atto")),
+    "timm vit": _images(lambda: timm.create_model("vit_tiny_patch16_224", **_VIT)),
+    "bert": _texts(transformers.BertForSequenceClassification, transformers.BertConfig, **_SMALL),
+    "llama": _texts(transformers.LlamaModel, transformers.LlamaConfig, **_SMALL),
+    "gpt2": _texts(transformers.GPT2LMHeadModel, transformers.GPT2Config, n_embd=16, n_layer=3, n_head=2),
+    "t5 encoder": _texts(transformers.T5EncoderModel, transformers.T5Config, **_T5),
+    "no forward": lambda: (m.Split(), m.vectors()),
+    "autoencoder": lambda: (m.Autoencoder(), m.vectors()),
+    "two views": lambda: (m.TwoViews(), m.loader(m.Views())),
+    "packed": lambda: (m.Packed(), m.loader(**m.texts())),
+    "transformer": lambda: (m.Transformer(), m.loader(**m.texts())),
+}
+
+
+def automatic_layers(name):
+    torch.manual_seed(0)
+    snapshot = measure(*NETWORKS[name](), metrics="mean_width")
+    return {"layers": list(snapshot.scalars), "features": snapshot.features_layer}

@@ -8,10 +8,10 @@ from torch import nn
 from benchmarks.harness import Bench, Row
 from lightning_geom import measure
 from lightning_geom.experiments import initialisation, models
-from lightning_geom.measurement.catalogue import STARRED
 from lightning_geom.measurement.options import MAX_FEATURES
-from lightning_geom.probing.sketch import Sketch
-from lightning_geom.probing.sources import DEFAULT_BATCH_SIZE
+from lightning_geom.metrics._resolve import resolve_metrics
+from lightning_geom.probing.layers.sketch import Sketch
+from lightning_geom.probing.samples.sources import DEFAULT_BATCH_SIZE
 
 
 def _against_forward(
@@ -65,7 +65,7 @@ def sketch(bench: Bench) -> Iterator[Row]:
         folded = Sketch(MAX_FEATURES, seed=0).into(rows.new_empty(len(rows), MAX_FEATURES), rows)
         ratio = torch.cdist(folded.double(), folded.double()) / torch.cdist(rows.double(), rows.double())
         distances.append(float((ratio[tuple(torch.triu_indices(1024, 1024, 1))] - 1).square().mean().sqrt()))
-        for name in STARRED:
+        for name in (name for entry in resolve_metrics("default") for name in entry.logged if name != "cka_to_start"):
             ours, true = sketched.scalars[layer][name], exact.scalars[layer][name]
             gaps[name] = max(gaps.get(name, 0), abs(ours - true) / (1 if name == "knn_accuracy" else true))
     accuracy = gaps.pop("knn_accuracy")

@@ -10,17 +10,22 @@ if TYPE_CHECKING:
     from lightning_geom.callbacks.scan import BoundaryScan
     from lightning_geom.measurement.snapshot import Snapshot
     from lightning_geom.measurement.standalone import measure
-    from lightning_geom.probing.weights import init_gaussian
+    from lightning_geom.measurement.tracker import Tracker
+    from lightning_geom.metrics._registry import LayerView, register_quantity
+    from lightning_geom.probing.state.weights import init_gaussian
 
 __all__ = [
     "BoundaryScan",
     "GeometryMonitor",
     "GeometryWarning",
+    "LayerView",
     "Snapshot",
+    "Tracker",
     "functional",
     "init_gaussian",
     "measure",
     "metrics",
+    "register_quantity",
     "reporting",
     "theory",
 ]
@@ -30,7 +35,10 @@ _HOMES = {
     "GeometryMonitor": "callbacks.monitor",
     "GeometryWarning": "_errors",
     "Snapshot": "measurement.snapshot",
-    "init_gaussian": "probing.weights",
+    "LayerView": "metrics._registry",
+    "Tracker": "measurement.tracker",
+    "register_quantity": "metrics._registry",
+    "init_gaussian": "probing.state.weights",
     "measure": "measurement.standalone",
 }
 

@@ -2,6 +2,9 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import NamedTuple
+
+_LISTED = 12
 
 
 class ProbeError(ValueError):
@@ -9,14 +12,30 @@ class ProbeError(ValueError):
 
 
 class GeometryWarning(UserWarning):
-    """A measurement failed or is incomplete. Training is not affected."""
+    """A measurement failed, is incomplete, or depends on more than the samples. Training is not affected."""
+
+
+class Note(NamedTuple):
+    """Something to warn of. A fault is what `strict=True` raises: what was asked for could not be done."""
+
+    text: str
+    is_fault: bool = False
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
-    """Say that `name` is no known `kind`, and list the nearest ones."""
-    nearest = difflib.get_close_matches(str(name), list(dict.fromkeys(known)), n=6, cutoff=0)
-    return f"Unknown {kind} {name!r}. The nearest are: {', '.join(nearest) or 'none'}."
+    """Say that `name` is no known `kind`, with the spellings that are near it, or else with what there is."""
+    choices, given = list(dict.fromkeys(known)), str(name)
+    similar = difflib.get_close_matches(given, choices, n=6)
+    containing = [choice for choice in choices if len(given) > 2 and given in choice]
+    if nearest := list(dict.fromkeys(similar + containing))[:6]:
+        return f"Unknown {kind} {name!r}. The nearest are: {', '.join(nearest)}."
+    more = f" and {len(choices) - _LISTED} more" if len(choices) > _LISTED else ""
+    return f"Unknown {kind} {name!r}. There are: {', '.join(choices[:_LISTED]) or 'none'}{more}."
 
 
 def describe(error: BaseException) -> str:
     return str(error) if isinstance(error, ProbeError) else f"{type(error).__name__}: {error}"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or "out of memory" in str(error) or "can't allocate memory" in str(error)

@@ -78,6 +78,7 @@ class Truth:
     labels: Callable = lambda batch: batch[1]
     step: Callable = lambda model, batch: model.loss(batch)
     batches: Callable = lambda data: data[-1]
+    random: tuple = ()  # Layers that depend on random draws, and so have no one right value.
     tolerance: float = 1e-4
 
     def capture(self, model, batches, layers, labelled):
@@ -100,6 +101,8 @@ class Truth:
         rows, labels = self.capture(model.eval(), batches, list(snapshot.scalars), labelled)
         for layer, x in rows.items():
             assert len(x) == snapshot.samples
+            if layer in self.random:
+                continue
             expected = {"participation_ratio": reference.participation_ratio(x)}
             if not re.fullmatch(r"input(-\d+)?", layer):
                 before = rows[self.inputs.get(layer, "input")]

@@ -100,7 +100,8 @@ def quantities(features, reference, labels):
     return found
 
 
-def assert_same_scalars(first, second, tolerance=1e-5):
+def assert_same_scalars(first, second, tolerance=1e-5, but=()):
     assert list(first.scalars) == list(second.scalars)
     for layer, values in first.scalars.items():
-        assert values == pytest.approx(second.scalars[layer], rel=tolerance, abs=tolerance, nan_ok=True), layer
+        values, others = ({q: v for q, v in row.items() if q not in but} for row in (values, second.scalars[layer]))
+        assert values == pytest.approx(others, rel=tolerance, abs=tolerance, nan_ok=True), layer

@@ -84,6 +84,21 @@ def test_a_sweep_compares_random_with_trained(train):
         assert_same_scalars(found, expected)
 
 
+@pytest.mark.parametrize("path", ["first/checkpoints", "first/*/*step*.ckpt"])
+def test_checkpoints_give_the_curves_of_their_run(train, path):
+    saving = "callbacks.checkpoint.filename=null +callbacks.checkpoint.save_top_k=-1"
+    first = load_run(train(f"model=mnist_cnn model.epochs=11 data.limit=20 {saving}", "first"))
+    command = f"model=mnist_cnn data.limit=20 train=false init=checkpoint init.path={path}"
+    found = load_run(train(command, logger="wandb"))
+    assert steps(found) == list(range(1, 12))  # In the order of their steps, which is not that of their names.
+    for ours, theirs in zip(found.history, first.history[1:], strict=True):
+        assert ours.epoch == theirs.epoch
+        assert_same_scalars(ours, theirs, but=["cka_to_start"])
+    (logged,) = offline_runs("out")
+    assert logged.curve("geom_scale/relu") == {s.step: s.scalars["relu"]["scale"] for s in found.history}
+    assert found.history[-1].scalars["relu"]["cka_to_start"] < 0.999
+
+
 def test_resume_and_frozen_layers(train):
     train("model.epochs=4 init=random_features init.frozen=2", "first")
     run = load_run(train("model.epochs=6 init=random_features init.frozen=2 resume=first/checkpoints/last.ckpt"))
@@ -110,6 +125,9 @@ def test_resume_and_frozen_layers(train):
         ("init=checkpoint init.path=none.pt", "no checkpoint file at .*none.pt"),
         ("init=checkpoint init.path=text.pt", "text.pt is damaged"),
         ("init=checkpoint init.path=other.pt", r"other.pt does not fit.*missing: linear1.bias.*unexpected: x.*\(1,\)"),
+        ("init=checkpoint init.path=*.pt", "several checkpoints. Add train=false"),
+        ("init=checkpoint train=false init.path=*.ckpt", "no checkpoints"),
+        ("init=checkpoint train=false init.path=o*.pt", "other.pt holds no step"),
         ("-m trainer=ddp_cpu seed=1,2", "Sweeps .* cannot use several processes"),
         ("trainer.precision=13", "trainer: Precision"),
     ],

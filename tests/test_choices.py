@@ -6,7 +6,6 @@ from torch import nn
 from torch.nn import functional as F
 
 from lightning_geom import GeometryWarning, measure
-from lightning_geom.probing.step_source import prepares_input
 from tests import models as m
 from tests.reference import assert_same_scalars
 
@@ -31,7 +30,6 @@ class Mixes(m.Plain):
 
 def test_the_model_gets_what_the_step_would_give_it():
     net, (x, y) = m.mlp(), m.vectors()
-    assert not any(prepares_input(kind(), "training_step") for kind in (m.Plain, m.Transformer, m.Packed, m.Regression))
     assert_same_scalars(measure(Preprocesses(net), (x, y)), measure(m.Plain(net), (x.exp(), y)))
     assert_same_scalars(measure(Denoises(net), (x, x.sin())), measure(m.Plain(net), x.sin()))
     assert_same_scalars(measure(Mixes(net), (x, y)), measure(m.Plain(net), (x, y)))

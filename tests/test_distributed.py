@@ -10,6 +10,7 @@ import torch
 from torchmetrics import MetricCollection
 
 from lightning_geom import functional, measure, metrics
+from lightning_geom.reporting import load_run
 from tests import models as m
 from tests.reference import assert_same_scalars
 from tests.test_metrics import floats, sample
@@ -106,6 +107,16 @@ def test_ddp_uses_the_first_ranks_statistics_and_scans_exactly(ranks, folder):
     with (folder / "rank0/ddp/boundary_points.csv").open() as file:
         scores = {int(row["index"]): float(row["score"]) for row in csv.DictReader(file)}
     assert scores == pytest.approx(dict(enumerate(functional.boundary_scores(model.net[:6](x), y).tolist())), rel=1e-5)
+
+
+def test_a_plain_loop_on_two_ranks_gives_the_callbacks_history(ranks, folder):
+    for results in ranks:
+        callback, loop = results["loops"]["callback"], results["loops"]["ddp"]["history"]
+        assert [s.step for s in loop] == [s.step for s in callback] == [0, 4, 8]
+        for ours, theirs in zip(loop, callback, strict=True):
+            assert_same_scalars(ours, theirs)
+    assert_same_scalars(ranks[0]["loops"]["ddp"]["alone"], callback[0])
+    assert steps(load_run(folder / "rank0/loop")) == [0, 4, 8]
 
 
 def test_metrics_alone_with_uneven_and_empty_ranks(ranks):

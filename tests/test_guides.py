@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from lightning_geom.reporting import load_run
+
 
 @pytest.fixture
 def example(monkeypatch):
@@ -34,3 +36,16 @@ def test_choose_layer(example):
 def test_wrong_labels(example):
     auroc = example("wrong_labels")
     assert auroc["score"] > 0.97 > auroc["farthest / closest"]
+
+
+@pytest.mark.parametrize(
+    ("name", "steps"),
+    [("plain_loop", [0, 29, 58, 87]), ("fabric_loop", [0, 40, 80]), ("hugging_face", [0, 24, 48, 72])],
+)
+def test_other_loops(example, name, steps):
+    tracker = example(name)
+    history = load_run(tracker.dirpath).history
+    assert [snapshot.step for snapshot in history] == steps
+    first, last = (snapshot.scalars[snapshot.features_layer] for snapshot in (history[0], history[-1]))
+    assert last["participation_ratio"] != first["participation_ratio"] and last["cka_to_start"] < 0.95
+    assert f"up to step {steps[-1]}" in (tracker.dirpath / "report.html").read_text()

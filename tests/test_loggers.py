@@ -10,13 +10,17 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 from lightning_geom import BoundaryScan, GeometryMonitor
-from lightning_geom.measurement.catalogue import STARRED
 from tests import models as m
 from tests.models import loader, make_trainer
 from tests.test_measure import MeanNorm
 from tests.test_monitor import monitor
 from tests.wandb_file import offline_runs
 
+STARRED = """
+angle_distortion angle_ratio boundary_margin cka_to_start closest_inter_angle_ratio closest_inter_euclidean
+closest_inter_euclidean_ratio euclidean_distortion farthest_intra_angle_ratio farthest_intra_euclidean
+farthest_intra_euclidean_ratio knn_accuracy mean_width mean_width_normalized participation_ratio scale
+""".split()  # noqa: SIM905
 KEY = "geom_angle_ratio/net.2"
 
 

@@ -1,4 +1,5 @@
 import copy
+import math
 
 import pytest
 import torch
@@ -37,10 +38,10 @@ def test_every_quantity_matches_the_reference(against):
         if name == against:
             continue
         expected = reference.quantities(outputs[name], outputs[previous if against == "previous" else against], y)
-        expected |= {"cka_to_start": 1, "mean_width": float(functional.gaussian_mean_width(outputs[name]))}
+        expected |= {"cka_to_start": math.nan, "mean_width": float(functional.gaussian_mean_width(outputs[name]))}
         found = dict(snapshot.scalars[name])
         del found["mean_width_stderr"], found["mean_width_normalized"]
-        assert found == pytest.approx(expected, rel=1e-5, abs=1e-6)
+        assert found == pytest.approx(expected, rel=1e-5, abs=1e-6, nan_ok=True)
     assert "scale" not in snapshot.scalars["input"] and snapshot.sketched == []
     counts, edges = snapshot.histograms["5"]["angle_ratio"]
     assert counts.sum() == 90 * 89 // 2 and edges[0] < snapshot.scalars["5"]["angle_ratio"] < edges[-1]
@@ -53,7 +54,7 @@ def test_undefined_pairs_are_left_out_and_counted():
     skipped = snapshot.skipped["1"]
     assert (skipped["euclidean_ratio"], skipped["angle_ratio"], skipped["angle_distortion"]) == (1, 20, 19)
     assert (skipped["farthest_intra_euclidean"], skipped["knn_accuracy"]) == (1, 1)
-    assert torch.tensor(list(snapshot.scalars["1"].values())).isfinite().all()
+    assert [name for name, value in snapshot.scalars["1"].items() if not math.isfinite(value)] == ["cka_to_start"]
 
 
 def test_the_probe_does_not_depend_on_how_the_data_come():
@@ -157,7 +158,7 @@ def test_the_sketch_is_close_and_the_same_for_any_batching(width):
         assert sketched.scalars["1"][name] != exact.scalars["1"][name]
     assert sketched.scalars["1"]["hamming_distortion"] == exact.scalars["1"]["hamming_distortion"]
     in_hook = measure(net, m.loader(data, 7), max_features=width).scalars["1"]
-    assert in_hook == pytest.approx({name: sketched.scalars["1"][name] for name in in_hook}, rel=1e-5)
+    assert in_hook == pytest.approx({name: sketched.scalars["1"][name] for name in in_hook}, rel=1e-5, nan_ok=True)
 
 
 class MeanNorm(Metric):
@@ -199,6 +200,7 @@ def test_gaussian_initialisation():
     ("options", "message"),
     [
         ({"layers": ["relu3"]}, "Unknown layer 'relu3'. The nearest are: relu"),
+        ({"layers": ["transformer"]}, "Unknown layer 'transformer'. There are: output, fc1"),
         ({"layers": nn.GELU}, "Unknown layer class 'GELU'"),
         ({"layers": "relu1-2"}, "did not run"),
         ({"reference": "relu_1"}, "`reference`.*relu1"),

@@ -35,7 +35,7 @@ def test_contract(kind):
     assert floats(per_batch[-1]) == pytest.approx(floats(kind()(features[100:], inputs[100:], labels[100:])))
     found = pickle.loads(pickle.dumps(metric)).compute()
     assert all(value.shape == () for value in found.values())
-    assert set(found) == set(kind._quantities)
+    assert set(found) == set(kind._registered.names)
     if kind is metrics.GaussianMeanWidth:
         assert found["mean_width"] == pytest.approx(float(functional.gaussian_mean_width(features)), rel=1e-5)
     else:
@@ -58,7 +58,7 @@ def test_a_collection_ignores_batching_order_and_repeats(order, cuts):
         if len(rows):
             pieces.update(*(part[rows] for part in data), indices=rows)
     assert floats(pieces.compute()) == pytest.approx(floats(whole.compute()), rel=1e-5, abs=1e-6)
-    assert len(whole.compute()) == sum(len(kind._quantities) for kind in KINDS)
+    assert len(whole.compute()) == sum(len(kind._registered.names) for kind in KINDS)
 
 
 def test_medians_over_many_pairs_are_exact():

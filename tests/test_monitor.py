@@ -19,6 +19,7 @@ from tests.models import loader, make_trainer, vectors
 from tests.reference import assert_same_scalars
 
 KEY = "geom_mean_width/net.relu2"
+NO_START = ["cka_to_start"]  # `measure` has none.
 WITHOUT_CKA = ["scale", "angle_ratio", "boundary_margin", "mean_width"]
 
 
@@ -88,14 +89,14 @@ def test_step_zero_of_a_lazy_model_has_its_first_weights():
     first, _ = run(lr=0.5)
     _, unmoved = run(lr=0)
     unmoved.net[1].reset_running_stats()
-    assert_same_scalars(first, measure(unmoved, vectors()))
+    assert_same_scalars(first, measure(unmoved, vectors()), but=NO_START)
 
 
 def test_transfer_hooks_apply_without_augmenting():
     model, callback = m.Plain(), monitor()
     expected = measure(model, (2 * vectors()[0], vectors()[1]))
     make_trainer(callback).fit(model, m.Hooks())
-    assert_same_scalars(callback.history[0], expected)
+    assert_same_scalars(callback.history[0], expected, but=NO_START)
 
 
 def test_cka_and_the_random_baseline():
@@ -115,9 +116,9 @@ def test_cka_and_the_random_baseline():
 
 def test_one_pass_for_each_measurement_and_none_between():
     model, rows = m.Plain(), []
-    model.net.register_forward_hook(lambda module, args, _: rows.append(0 if module.training else len(args[0])))
+    model.net.fc1.register_forward_hook(lambda module, args, _: rows.append(0 if module.training else len(args[0])))
     make_trainer(monitor(), max_epochs=3).fit(model, loader())
-    assert sum(rows) == 2 + 3 + 4 * 48  # Two trial batches, once.
+    assert sum(rows) == 2 + 6 * 3 + 4 * 48  # Seven trial passes, once.
 
 
 def test_it_says_once_what_it_chose(caplog):
@@ -127,7 +128,12 @@ def test_it_says_once_what_it_chose(caplog):
     finally:
         logging.getLogger("lightning.pytorch").removeHandler(caplog.handler)
     (message,) = {id(r): r.getMessage() for r in caplog.records if "GeometryMonitor" in r.getMessage()}.values()
-    for part in ("30 samples from the validation data", "net, called as in", "net.relu1, net.relu2", "3 classes"):
+    for part in (
+        "30 samples from the validation data",
+        "validation_step, which runs net",
+        "net.relu1, net.relu2",
+        "3 classes",
+    ):
         assert part in message
 
 
@@ -185,7 +191,7 @@ def test_evaluating_alone_measures_once(stage, data):
     model, callback = m.Plain(), monitor()
     getattr(make_trainer(callback), stage)(model, data(), verbose=False)
     (snapshot,) = callback.history
-    assert_same_scalars(snapshot, measure(model, vectors()))
+    assert_same_scalars(snapshot, measure(model, vectors()), but=NO_START)
 
 
 def test_testing_an_earlier_checkpoint_keeps_the_history():

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from lightning_geom import BoundaryScan, GeometryMonitor, measure
-from lightning_geom.callbacks.record import Record
+from lightning_geom.measurement.state import State
 from lightning_geom.reporting import figures, load_run, write_report
 from lightning_geom.reporting.command import main
 from tests import models as m
@@ -130,7 +130,7 @@ def test_a_damaged_or_newer_run_is_named(change, message, monkeypatch, capsys):
 def test_format_1_still_opens():
     """The fixture was written by the first release. It must never be regenerated."""
     run, rows = load_run(FORMAT_1), csv_rows(FORMAT_1)
-    record = Record.from_state_dict(torch.load(FORMAT_1 / "state.pt", weights_only=True))
+    record = State.from_state_dict(torch.load(FORMAT_1 / "state.pt", weights_only=True))
     assert steps(run) == steps(record) == [0, 4] and len(run.hardest.samples) == 24
     stored = [value for snapshot in run.history for row in snapshot.scalars.values() for value in row.values()]
     assert stored == [float(row["value"]) for row in rows]

@@ -9,7 +9,7 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 from lightning_geom import GeometryWarning, measure
-from lightning_geom.callbacks.record import Record
+from lightning_geom.measurement.state import State
 from lightning_geom.reporting import load_run
 from tests import models as m
 from tests.models import loader, make_trainer
@@ -62,9 +62,9 @@ def test_the_state_stays_under_50_mb(tmp_path):
     state = callback.state_dict()
     assert len(state["start"]) == 17
     torch.save(state, tmp_path / "state.pt")
-    long_run = Record(history=[measure(net, m.vectors(100))] * 300).state_dict()
+    long_run = State(history=[measure(net, m.vectors(100))] * 300).state_dict()
     assert (tmp_path / "state.pt").stat().st_size + len(long_run["history"]) < 50e6
-    restored = Record.from_state_dict(long_run).history
+    restored = State.from_state_dict(long_run).history
     assert len(restored) == 300 and restored[0].histograms and restored[-1].histograms and restored[5].scalars
 
 

@@ -140,7 +140,7 @@ SETUPS = {
         train_only(loader),
         ("net.2",),
     ),
-    "quantisation-aware": Setup(m.Quantised, layers=("net.2",), pickles=False, truth=Truth(tolerance=2e-3)),
+    "quantisation-aware": Setup(m.Quantised, train_only(loader), ("net.2",), pickles=False),
     "parametrised": Setup(
         sequential(lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(8, 20)), nn.GELU, linear(20, 3)),
         layers=("net.1",),

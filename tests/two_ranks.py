@@ -13,12 +13,16 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler
 from torchmetrics import MetricCollection
 
-from lightning_geom import BoundaryScan, GeometryMonitor, GeometryWarning, metrics
+from lightning_geom import BoundaryScan, GeometryMonitor, GeometryWarning, Tracker, metrics
 from tests import models as m
 from tests.test_metrics import sample
+from tests.test_tracker import train_epoch
 
+TRIAL = 3  # Every rank runs the trial batches, which have at most this many samples.
 SIZE = 61  # Odd, sorted by class, and an odd number of batches.
 
 
@@ -97,7 +101,11 @@ def monitored(name, model, folder, source=data, strict=True):
     model.net.relu1.register_forward_hook(lambda module, args, _: rows.append(0 if module.training else len(args[0])))
     scans = [BoundaryScan(**options)] if source is data else []
     result = train(STRATEGIES[name](), model, monitor, *scans, source=source)
-    return result | {"history": monitor.history, "baseline": monitor.baseline, "rows": sum(rows)}
+    return result | {
+        "history": monitor.history,
+        "baseline": monitor.baseline,
+        "rows": sum(count for count in rows if count > TRIAL),
+    }
 
 
 def metric_results(rank):
@@ -110,6 +118,34 @@ def metric_results(rank):
                 collection.update(*(column[part] for column in sample()), indices=part if indexed else None)
             results[name, indexed] = collection.compute()
     return results
+
+
+def plain_loop(rank, folder, wrap):
+    """The loop that a Trainer would run, with each rank on its share of the data."""
+    model = Model()
+    model.net.drop.p = 0
+    wrapped, samples = wrap(model), data().dataset
+    shard = DataLoader(samples, 9, sampler=DistributedSampler(samples, shuffle=False))
+    optimizer, tracker = model.configure_optimizers(), Tracker(wrapped, shard, dirpath=folder, report=False)
+    tracker.measure(0)
+    for epoch in range(2):
+        train_epoch(wrapped, optimizer, shard)
+        state, tracker = tracker.state_dict(), Tracker(wrapped, shard, dirpath=folder, report=False)
+        tracker.load_state_dict(state)
+        tracker.measure(4 * (epoch + 1), epoch)
+    # One rank may measure a bare module without the others.
+    alone = Tracker(Model(), samples).measure(0) if rank == 0 else None
+    return {"history": tracker.history, "alone": alone}
+
+
+def loops(rank, folder):
+    model, monitor = Model(), GeometryMonitor(report=False, dirpath=folder / "callback")
+    model.net.drop.p = 0
+    samples = data().dataset
+    train(
+        "ddp", model, monitor, source=lambda: DataLoader(samples, 9, sampler=DistributedSampler(samples, shuffle=False))
+    )
+    return {"callback": monitor.history, "ddp": plain_loop(rank, folder / "loop", DistributedDataParallel)}
 
 
 def main(folder, rank):
@@ -125,6 +161,7 @@ def main(folder, rank):
             results[name, "fault", failing] = monitored(name, Model(failing), own / "other", strict=False)
     saver = ModelCheckpoint(folder / "saved", monitor="geom_scale/net.relu2")
     results["watched"] = train("ddp", Model(), saver, GeometryMonitor(report=False), enable_checkpointing=True)
+    results["loops"] = loops(rank, own)
     results["metrics"] = metric_results(rank)
     try:
         train(ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2), Model(), GeometryMonitor())

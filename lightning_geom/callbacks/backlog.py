@@ -7,9 +7,9 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from lightning_geom.callbacks.schedule import Moment
-from lightning_geom.probing.guard import unbuilt_modules
 from lightning_geom.probing.runtime import Runtime
-from lightning_geom.probing.weights import Weights, copy_weights
+from lightning_geom.probing.state.guard import unbuilt_modules
+from lightning_geom.probing.state.weights import Weights, copy_weights
 
 _MAX_BYTES = 2**30
 
@@ -30,9 +30,9 @@ class Backlog:
         """False if there was no room."""
         if self.entries:
             size = sum(tensor.nbytes for tensor in self.entries[0][1].values())
-            if runtime.broadcast(size * (len(self.entries) + 1) > _MAX_BYTES):
+            if runtime.ranks.broadcast(size * (len(self.entries) + 1) > _MAX_BYTES):
                 return False
-        with runtime.together():
+        with runtime.ranks.together():
             weights = copy_weights(runtime.model)
         self.entries.append((moment, weights))
         unbuilt = unbuilt_modules(runtime.model)

@@ -9,9 +9,9 @@ from lightning.pytorch import Callback, Trainer
 from typing_extensions import override
 
 from lightning_geom._errors import ProbeError
-from lightning_geom.callbacks.faults import Faults
 from lightning_geom.callbacks.runtime import check_strategy
-from lightning_geom.measurement.options import PassOptions
+from lightning_geom.measurement.faults import Faults
+from lightning_geom.measurement.options import Options
 from lightning_geom.reporting.sinks import Sink, open_sink
 
 
@@ -31,12 +31,13 @@ def _log_folder(trainer: Trainer) -> tuple[str, str]:
 class GuardedCallback(Callback, pytorch_lightning.Callback):  # type: ignore[misc]
     """A callback for the Trainers of both `lightning.pytorch` and `pytorch_lightning`."""
 
-    def __init__(self, options: PassOptions, dirpath: str | PathLike[str] | None, strict: bool, report: bool) -> None:
-        self._pass_options = options
+    def __init__(self, options: Options, dirpath: str | PathLike[str] | None, strict: bool, report: bool) -> None:
+        self._options = options
         self._given_dirpath = None if dirpath is None else Path(dirpath).expanduser()
         self._dirpath = self._given_dirpath
         self._name = "run"
-        self._faults, self._writes_report = Faults(type(self).__name__, strict), report
+        advice = "Training goes on; `strict=True` raises instead."
+        self._faults, self._writes_report = Faults(type(self).__name__, "all" if strict else "nothing", advice), report
         self._number = 0  # Among the Trainer's callbacks of this kind, from 1.
 
     @property
@@ -55,7 +56,7 @@ class GuardedCallback(Callback, pytorch_lightning.Callback):  # type: ignore[mis
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         kind = next(cls for cls in type(self).__mro__ if GuardedCallback in cls.__bases__)
         self._number = 1 + self._peers(trainer, kind).index(self)
-        self._faults.speaks = trainer.is_global_zero
+        self._faults.is_rank_zero = trainer.is_global_zero
         check_strategy(trainer, type(self).__name__)
 
     @override
@@ -65,7 +66,7 @@ class GuardedCallback(Callback, pytorch_lightning.Callback):  # type: ignore[mis
     def _check_model(self, trainer: Trainer) -> None:
         # Only now has `configure_model` built and sharded the modules.
         check_strategy(trainer, type(self).__name__)
-        self._pass_options.check_model(trainer.lightning_module)
+        self._options.check_model(trainer.lightning_module)
 
     def _locate(self, trainer: Trainer) -> None:
         """Settle `dirpath`. Only the writing rank asks, since loggers answer properly there alone."""

@@ -1,19 +1,38 @@
-"""Getting the probe out of a Trainer without iterating its loaders."""
+"""Getting a probe out of a Trainer without iterating its loaders."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
+from lightning_geom._errors import ProbeError
 from lightning_geom.callbacks import internals
 from lightning_geom.callbacks.runtime import TrainerRuntime
+from lightning_geom.measurement.data import Data, drawn_from, on_first_rank
 from lightning_geom.measurement.options import Options
-from lightning_geom.probing.batches import count_samples, host_copy
-from lightning_geom.probing.probe import Probe, deal, draw_probe
-from lightning_geom.probing.randomness import kept_randomness
-from lightning_geom.probing.sources import Batch, is_stream
+from lightning_geom.measurement.state import State
+from lightning_geom.probing.samples.batches import Batch, count_samples, host_copy
+from lightning_geom.probing.samples.probe import Batching, Probe
+from lightning_geom.probing.samples.sources import Combined, check_data, is_stream
+from lightning_geom.probing.state.randomness import kept_randomness
+
+_SPLITS = {"fit": ["validation", "train"], "validate": ["validation"], "test": ["test"]}
+_WORDS = {"train": "training", "validation": "validation", "test": "test"}
+
+
+def check_probe(probe: Any, name: str) -> None:
+    if isinstance(probe, str):
+        if probe not in ("train", "validation"):
+            raise ValueError(
+                f"{name} must be 'train', 'validation', a batch, a Dataset or a DataLoader, got {probe!r}."
+            )
+    else:
+        check_data(probe, name)
 
 
 def flat_loaders(loaders: Any) -> list[Any]:
@@ -26,57 +45,92 @@ def flat_loaders(loaders: Any) -> list[Any]:
 
 
 def is_indexable(loader: Any) -> bool:
-    return isinstance(loader, DataLoader) and not is_stream(loader)
+    return isinstance(loader, DataLoader) and not is_stream(loader) and sized_len(loader.dataset) != 0
 
 
-def _trainer_data(trainer: Trainer, stage: str) -> tuple[Any, str]:
-    """A loader to index, or None if batches must be copied as they pass, and what to call it."""
-    if stage != "fit":
-        choices = {"test": trainer.test_dataloaders} if stage == "test" else {"validation": trainer.val_dataloaders}
-    else:
-        choices = {"validation": internals.validation_loaders(trainer)} if trainer.enable_validation else {}
-        choices["training"] = trainer.train_dataloader
-    for name, loaders in choices.items():
-        flat = flat_loaders(loaders)
-        # Several training loaders reach the step as one combined batch, which no single one of them gives.
-        if (
-            flat
-            and is_indexable(flat[0])
-            and sized_len(flat[0].dataset) != 0
-            and (len(flat) == 1 or name != "training")
-        ):
-            return flat[0], f"the {'first ' * (len(flat) > 1)}{name} {'loader' if len(flat) > 1 else 'data'}"
-    return None, f"the first {name} batches{' of the first loader' * (len(flat) > 1)}"
+def _loaders(trainer: Trainer, split: str) -> Any:
+    if split == "train":
+        return trainer.train_dataloader
+    stage = trainer.state.fn or "fit"
+    is_evaluated = split in _SPLITS[stage] and (stage != "fit" or trainer.enable_validation)
+    return internals.evaluation_loaders(trainer) if is_evaluated else None
+
+
+def _indexable(trainer: Trainer, split: str, options: Options) -> tuple[Any, str] | None:
+    """Data of that split that can be read by index, and what to call them."""
+    loaders, word = _loaders(trainer, split), _WORDS[split]
+    flat = flat_loaders(loaders)
+    if not flat or not is_indexable(flat[0]):
+        return None
+    if len(flat) == 1:
+        return flat[0], f"the {word} data"
+    if split == "train":  # These reach the step as one batch, of which a copy is the most faithful probe.
+        return None
+    join = internals.batch_joiner(loaders)
+    # The user's own functions get the first loader's batch alone.
+    is_for_step = options.forward_fn is None and options.label_fn is None
+    if join is not None and is_for_step and all(map(is_indexable, flat)):
+        return Combined(flat, join), f"the first {word} loader"
+    return flat[0], f"the first {word} loader"
+
+
+def _drawn_once(data: Data, state: State, batching: Batching) -> Probe:
+    state.streamed = state.streamed or data.draw(batching)
+    return state.streamed
+
+
+class Phase(Enum):
+    COLLECTING = auto()  # Batches of a stream are copied as they pass, and measurements wait.
+    READY = auto()
 
 
 class Feed:
-    """The source of one run's probe. The first rank reads the samples and deals them out."""
+    """The source of one probe: data that can be indexed, or else the first batches of a stream."""
 
-    def __init__(self, runtime: TrainerRuntime, stage: str, given: Any, options: Options, copied: list[Batch]) -> None:
-        self.options, self.copied = options, copied
-        trainer = runtime.trainer
-        consumed = any(given is loader for loader in flat_loaders(trainer.train_dataloader)) and is_stream(given)
-        if given is None or consumed:
-            with kept_randomness(runtime.device):  # The user's `val_dataloader` may run.
-                self.data, self.origin = _trainer_data(trainer, stage)
-        else:
-            self.data, self.origin = given, "`probe`"
+    def __init__(self, runtime: TrainerRuntime, given: Any, name: str, options: Options, state: State) -> None:
+        """A stream cannot be read again, so what is taken from one is kept in `state`."""
+        self._ranks, self._size, self._copied = runtime.ranks, options.probe_size, state.copied
+        trainer, self.phase = runtime.trainer, Phase.READY
+        if is_stream(given) and any(given is loader for loader in flat_loaders(trainer.train_dataloader)):
+            given = None if name == "`probe`" else "train"  # Reading it here would take batches from training.
+        if given is not None and not isinstance(given, str):
+            self.data = drawn_from(given, options, self._ranks, name)
+            if is_stream(given):
+                self.data = replace(self.data, draw=partial(_drawn_once, self.data, state))
+            return
+
+        splits = [given] if given else _SPLITS[trainer.state.fn or "fit"]
+        with kept_randomness(runtime.device):  # The user's `val_dataloader` may run.
+            found = next(((s, data) for s in splits if (data := _indexable(trainer, s, options))), None)
+            streams = flat_loaders(_loaders(trainer, splits[-1]))
+        if not self._ranks.broadcast(found is None) and found is not None:
+            self.data = drawn_from(found[1][0], options, self._ranks, found[1][1], found[0])
+            return
+        word = _WORDS[splits[-1]]
+        if not streams:
+            raise ProbeError(
+                f"{name} is to come from the {word} data, but this run has none. Pass the data themselves."
+            )
+        origin = f"the first {word} batches" + (" of the first loader" if len(streams) > 1 else "")
+        self.data = Data(partial(self._from_copies, origin), origin, splits[-1])
         # A restored copy is the probe, however short it is.
-        self.collecting = runtime.broadcast(self.data is None and not copied)
-        self.is_copied = runtime.broadcast(self.data is None)
+        self.phase = self._ranks.broadcast(Phase.READY if state.copied else Phase.COLLECTING)
 
-    def offer(self, batch: Any, runtime: TrainerRuntime) -> None:
+    def _from_copies(self, origin: str, batching: Batching) -> Probe:
+        return on_first_rank(self._ranks, lambda: Probe.of(self._copied, self._size, origin))
+
+    def collects(self, split: str) -> bool:
+        return self.phase is Phase.COLLECTING and self.data.split == split
+
+    def offer(self, batch: Any) -> None:
         """Copy a batch that is on its way to the model."""
-        self.collecting = False
-        if runtime.rank == 0:
-            self.copied.append(Batch(host_copy(batch), count_samples(batch)))
-        self.collecting = runtime.broadcast(sum(batch.count for batch in self.copied) < self.options.probe_size)
+        self.phase = Phase.READY
+        if self._ranks.rank == 0:
+            self._copied.append(Batch(host_copy(batch), count_samples(batch), transferred=True))
+        if self._ranks.broadcast(sum(batch.count for batch in self._copied) < self._size):
+            self.phase = Phase.COLLECTING
 
-    def probe(self, runtime: TrainerRuntime) -> Probe:
-        options, probe = self.options, None
-        if runtime.rank == 0:
-            if self.is_copied:
-                probe = Probe.of(self.copied, options.probe_size, self.origin)
-            else:
-                probe = draw_probe(self.data, options.probe_size, options.seed, options.label_fn, self.origin)
-        return deal(probe, runtime)
+    def close(self, split: str | None = None) -> None:
+        """Make do with the batches so far, if they are of that split."""
+        if split in (None, self.data.split):
+            self.phase = Phase.READY

@@ -1,9 +1,12 @@
 """Every use of Lightning's private members. `tests/test_lightning_internals.py` pins them."""
 
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
+from torch.utils._pytree import tree_unflatten
 
 
 def logger_step(trainer: Trainer, after_batch: bool) -> int:
@@ -13,10 +16,18 @@ def logger_step(trainer: Trainer, after_batch: bool) -> int:
     return loop._batches_that_stepped + (after_batch and not loop._should_accumulate())
 
 
-def validation_loaders(trainer: Trainer) -> Any:
-    """The validation loaders during `fit`, also before Lightning has asked for them."""
-    loaders = trainer.val_dataloaders
-    return trainer.fit_loop.epoch_loop.val_loop._data_source.dataloader() if loaders is None else loaders
+def evaluation_loaders(trainer: Trainer) -> Any:
+    """This stage's validation or test loaders, also before Lightning has asked for them."""
+    loops = {"validate": trainer.validate_loop, "test": trainer.test_loop}
+    loop = loops.get(trainer.state.fn or "fit", trainer.fit_loop.epoch_loop.val_loop)
+    return loop._data_source.dataloader() if loop._combined_loader is None else loop._combined_loader
+
+
+def batch_joiner(loaders: Any) -> Callable[[list[Any]], Any] | None:
+    """What builds a step's batch from one batch of each loader, if a `CombinedLoader` gives them together."""
+    if getattr(loaders, "_mode", "sequential") == "sequential":
+        return None
+    return partial(tree_unflatten, treespec=loaders._spec)
 
 
 def before_transfer(module: Any, batch: Any) -> Any:

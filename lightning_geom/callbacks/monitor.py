@@ -1,7 +1,9 @@
 """`GeometryMonitor`."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,18 +13,41 @@ from typing_extensions import override
 
 from lightning_geom.callbacks import internals
 from lightning_geom.callbacks.base import GuardedCallback
+from lightning_geom.callbacks.feed import Feed, check_probe
 from lightning_geom.callbacks.handoff import Handoff
-from lightning_geom.callbacks.outputs import Keys, Outputs
-from lightning_geom.callbacks.record import Record
-from lightning_geom.callbacks.schedule import Moment, Schedule, Watchers, ends_epoch
-from lightning_geom.callbacks.session import Session
+from lightning_geom.callbacks.probes import Probes
+from lightning_geom.callbacks.runtime import TrainerRuntime
+from lightning_geom.callbacks.schedule import Moment, Schedule, Watchers
+from lightning_geom.callbacks.tracked import TrackedProbe
 from lightning_geom.measurement import options as defaults
-from lightning_geom.measurement.options import Layers, Metrics, Options, reject_unknown
+from lightning_geom.measurement.keys import Keys
+from lightning_geom.measurement.options import Layers, Options, reject_unknown
 from lightning_geom.measurement.snapshot import Snapshot
-from lightning_geom.probing.calling import ForwardFn
-from lightning_geom.probing.labels import LabelFn
-from lightning_geom.probing.pooling import Pooling
-from lightning_geom.reporting.stored import RunWriter
+from lightning_geom.measurement.state import State
+from lightning_geom.metrics._resolve import Metrics
+from lightning_geom.probing.layers.calling import ForwardFn
+from lightning_geom.probing.layers.masks import MaskFn
+from lightning_geom.probing.layers.pooling import Pooling
+from lightning_geom.probing.samples.labels import LabelFn
+from lightning_geom.reporting.outputs import Loggers, Outputs
+from lightning_geom.reporting.sinks import Sink
+from lightning_geom.reporting.stored import PROBES, Run
+
+_MAIN = ""
+
+
+def _checked_probes(probe: Any, extra_probes: Mapping[str, Any] | None) -> dict[str, Any]:
+    if probe is not None:
+        check_probe(probe, "`probe`")
+    if not isinstance(extra_probes, Mapping | None):
+        raise TypeError(f"`extra_probes` must map names to data, as in {{'train': 'train'}}, got {extra_probes!r}.")
+    for name, data in (extra_probes or {}).items():
+        if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
+            raise ValueError(
+                f"A probe's name is part of keys and of a path: use letters, digits and _.-, not {name!r}."
+            )
+        check_probe(data, f"`extra_probes[{name!r}]`")
+    return {_MAIN: probe, **(extra_probes or {})}
 
 
 class GeometryMonitor(GuardedCallback):
@@ -35,13 +60,16 @@ class GeometryMonitor(GuardedCallback):
         layers: Module names, globs or classes. By default, up to 16 activations, pooling layers and blocks.
         metrics: Names of metrics or quantities, `"default"`, or `torchmetrics.Metric` instances.
         log: What loggers get: `"default"`, `"all"`, or a list of quantities.
-        probe: A batch, Dataset or DataLoader. By default the validation data, else the training data.
+        probe: A batch, Dataset or DataLoader, or the Trainer's `"train"` or `"validation"` data. By default the
+            validation data, else the training data.
+        extra_probes: More probes by name, at the same steps and layers. Keys are `geom_<quantity>/<name>/<layer>`.
         probe_size: How many samples to draw from it.
         every_n_epochs: Every epoch by default, and never if only `every_n_steps` is given.
         every_n_steps: In units of `trainer.global_step`.
         reference: What distortion is measured against: `"input"`, `"previous"` or a layer.
-        forward_fn: `(module, batch)`, to run the model where the automatic choice cannot.
+        forward_fn: `(module, batch)`, to run the model in place of its own step.
         label_fn: `(batch)`, to pick the class labels.
+        mask_fn: `(batch)`, to give a mask of shape (samples, positions) that is true at real positions.
         pooling: `"flatten"`, `"mean"`, `"first_token"`, `"last_token"`, `"spatial_mean"` or a function.
             By default, padded sequences are averaged over real tokens and everything else is flattened.
         max_features: Wider layers are sketched to this width. None is exact.
@@ -60,12 +88,14 @@ class GeometryMonitor(GuardedCallback):
         metrics: Metrics = None,
         log: str | Iterable[str] = "default",
         probe: Any = None,
+        extra_probes: Mapping[str, Any] | None = None,
         probe_size: int = defaults.PROBE_SIZE,
         every_n_epochs: int | None = None,
         every_n_steps: int | None = None,
         reference: str = "input",
         forward_fn: ForwardFn | None = None,
         label_fn: LabelFn | None = None,
+        mask_fn: MaskFn | None = None,
         pooling: Pooling = None,
         max_features: int | None = defaults.MAX_FEATURES,
         max_memory_gib: float = defaults.MAX_MEMORY_GIB,
@@ -77,24 +107,15 @@ class GeometryMonitor(GuardedCallback):
         **unknown: Any,
     ) -> None:
         reject_unknown(GeometryMonitor, unknown)
-        self._options = Options(
-            layers=layers,
-            metrics=metrics,
-            probe_size=probe_size,
-            reference=reference,
-            forward_fn=forward_fn,
-            label_fn=label_fn,
-            pooling=pooling,
-            max_features=max_features,
-            max_memory_gib=max_memory_gib,
-            seed=seed,
-        )
-        super().__init__(self._options, dirpath, strict, report)
-        self._keys = Keys(log, self._options)
-        self._schedule = Schedule(1 if every_n_epochs is every_n_steps is None else every_n_epochs, every_n_steps)
-        self._probe, self._wants_baseline = probe, random_baseline
-        self._record, self._handoff = Record(), Handoff()
-        self._session: Session | None = None
+        super().__init__(Options.among(locals()), dirpath, strict, report)
+        self._log = log if isinstance(log, str) else list(log)
+        Keys(self._log, self._options.metrics)  # It checks the names.
+        has_schedule = every_n_epochs is not None or every_n_steps is not None
+        self._schedule = Schedule(every_n_epochs if has_schedule else 1, every_n_steps)
+        self._given, self._wants_baseline = _checked_probes(probe, extra_probes), random_baseline
+        self._states, self._handoff = self._new_states(), Handoff()
+        self._probes: Probes | None = None
+        self._model_id: int | None = None
         self._stage: str | None = None
         self._has_trained = False
 
@@ -102,13 +123,19 @@ class GeometryMonitor(GuardedCallback):
     def history(self) -> list[Snapshot]:
         """The snapshots of the current or last run, in step order."""
         self._receive()
-        return self._record.history
+        return self._states[_MAIN].history
 
     @property
     def baseline(self) -> Snapshot | None:
         """The snapshot of the random network, with `random_baseline=True`."""
         self._receive()
-        return self._record.baseline
+        return self._states[_MAIN].baseline
+
+    @property
+    def probes(self) -> dict[str, Run]:
+        """The runs of `extra_probes` by name, each with its `history`."""
+        self._receive()
+        return {name: Run(name, state.history) for name, state in self._states.items() if name != _MAIN}
 
     @property
     @override
@@ -116,14 +143,31 @@ class GeometryMonitor(GuardedCallback):
         self._receive()
         return super().dirpath
 
+    def _new_states(self) -> dict[str, State]:
+        return {name: State() for name in self._given}
+
+    def _saved(self, complete: bool) -> dict[str, Any]:
+        states = {name: state.state_dict(complete) for name, state in self._states.items()}
+        return states.pop(_MAIN) | {"probes": states, "last_scheduled": self._schedule.last_step}
+
+    def _load(self, saved: dict[str, Any]) -> None:
+        states = {_MAIN: saved, **saved.get("probes", {})}
+        self._states = {
+            name: State.from_state_dict(states[name]) if name in states else State() for name in self._given
+        }
+        self._schedule.last_step = saved.get("last_scheduled", 0)
+
     def _receive(self) -> None:
-        if self._stage is None and (state := self._handoff.receive()) is not None:
-            self._record, self._has_trained = Record.from_state_dict(state), state["has_trained"]
-            self._dirpath = Path(state["dirpath"]) if state["dirpath"] else None
+        if self._stage is None and (saved := self._handoff.receive()) is not None:
+            self._load(saved)
+            self._has_trained, self._dirpath = (
+                saved["has_trained"],
+                Path(saved["dirpath"]) if saved["dirpath"] else None,
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         self._receive()
-        return vars(self) | {"_session": None}
+        return vars(self) | {"_probes": None, "_model_id": None}
 
     @property
     @override
@@ -134,16 +178,15 @@ class GeometryMonitor(GuardedCallback):
     @override
     def state_dict(self) -> dict[str, Any]:
         self._receive()
-        self._record.last_scheduled = self._schedule.last_step
-        return self._record.state_dict()
+        return self._saved(complete=False)
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._stage not in (None, "fit"):
             return  # Testing an earlier checkpoint must not cut the history short.
         with self._faults.tolerating("Reading the state in the checkpoint"):
-            self._record, self._session = Record.from_state_dict(state_dict), None
-            self._schedule.last_step = self._record.last_scheduled
+            self._load(state_dict)
+            self._probes = self._model_id = None
 
     @override
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -153,115 +196,146 @@ class GeometryMonitor(GuardedCallback):
 
     @override
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._stage = None
+        self._stage = self._probes = None
         if internals.is_spawned(trainer) and trainer.is_global_zero:
             with self._faults.tolerating("Returning the history to the main process"):
                 extra = {"dirpath": str(self._dirpath or ""), "has_trained": self._has_trained}
-                self._handoff.send(self._record.state_dict(complete=True) | extra)
+                self._handoff.send(self._saved(complete=True) | extra)
 
     @override
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if not trainer.enable_validation and any(
+            isinstance(g, str) and g == "validation" for g in self._given.values()
+        ):
+            raise ValueError("A probe is 'validation', but this run has no validation. Use 'train', or pass the data.")
         self._has_trained = True
-        self._begin(trainer, "fit")
+        self._begin(trainer)
 
     @override
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if self._session is not None:
-            self._session.offer(trainer, batch)
+        if self._probes is not None:
+            self._probes.offer(batch, "train")
 
     @override
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if (session := self._session) is not None:
-            session.moment = Moment.of(trainer, after_batch=True)
-            # The epoch's measurement is taken here, ahead of validation and of any checkpoint of this step.
-            epoch_ends = ends_epoch(trainer, batch_idx)
-            session.tick(trainer, epoch_ends, session.watchers.check_now(trainer, epoch_ends))
+        if self._probes is not None:
+            self._probes.after_batch(trainer, batch_idx)
 
     @override
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._session is not None:
-            self._session.tick(trainer, epoch_ends=True, watched=self._session.watchers.by_epoch)
+        if self._probes is not None:
+            self._probes.after_epoch()
 
     @override
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._session is not None:
-            self._session.finish(trainer)
+        self._finish(trainer)
 
     @override
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if self._stage != "fit":
             self.on_test_start(trainer, pl_module)
-        elif self._session is not None and self._session.watchers.by_epoch and not trainer.sanity_checking:
-            self._session.request(trainer, at_once=True)
+        elif self._probes is not None and self._probes.watchers.by_epoch:
+            self._probes.measure_now()
 
     @override
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._evaluating:
+        # `validate` and `test` measure only if there is no training history to protect.
+        if not self._has_trained:
             self._check_model(trainer)
-            self._begin(trainer, "test" if trainer.testing else "validate")
+            self._begin(trainer)
 
     @override
     def on_test_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._evaluating and self._session is not None and dataloader_idx == 0:
-            self._session.offer(trainer, batch)
+        if self._probes is not None and dataloader_idx == 0:
+            self._probes.offer(batch, "test" if trainer.testing else "validation")
 
     @override
     def on_test_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._evaluating and self._session is not None:
-            self._session.finish(trainer)
+        if self._stage != "fit":
+            self._finish(trainer)
+        elif self._probes is not None:
+            self._probes.close("validation")
+            self._probes.catch_up()
 
     on_validation_batch_start = on_test_batch_start
     on_validation_end = on_test_end
 
     @override
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        stage, self._stage = self._stage, None
-        if self._session is not None and stage == "fit":
-            self._session.backlog.take()
+        stage, probes, self._stage, self._probes = self._stage, self._probes, None, None
+        if probes is not None and stage == "fit":
+            for probe in probes.tracked:
+                probe.abandon()
             with suppress(Exception):  # The exception that ended the run is the one to see.
-                self._session.draw()
+                probes.tracked[0].draw(probes.moment)
 
-    @property
-    def _evaluating(self) -> bool:
-        """`validate` and `test` measure only if there is no training history to protect."""
-        return self._stage != "fit" and not self._has_trained
+    def _finish(self, trainer: Trainer) -> None:
+        if (probes := self._probes) is not None:
+            probes.finish()
+            with self._faults.on_all_ranks(TrainerRuntime(trainer).ranks, "Reporting"):
+                probes.tracked[0].draw(probes.moment)
 
-    def _renamed_layers(self, trainer: Trainer) -> dict[str, str]:
-        """Other key names for the layers that an earlier monitor of this Trainer measures too."""
+    def _key_name(self, trainer: Trainer, layer: str) -> str:
+        """A layer that an earlier monitor of this Trainer measures too needs another key."""
         ahead = self._peers(trainer, GeometryMonitor)[: self._number - 1]
-        taken = (layer for peer in ahead for first in peer.history[:1] for layer in first.scalars)
-        return {layer: f"monitor{self._suffix}/{layer}" for layer in taken}
+        is_taken = any(layer in first.scalars for peer in ahead for first in peer.history[:1])
+        return f"monitor{self._suffix}/{layer}" if is_taken else layer
 
-    def _begin(self, trainer: Trainer, stage: str) -> None:
-        moment, earlier, history = Moment.of(trainer), self._session, self._record.history
-        same_model = earlier is None or earlier.model_id == id(trainer.lightning_module)
-        continues = stage == "fit" and same_model and bool(history) and history[-1].step <= moment.step > 0
-        if not continues:
-            self._record, self._schedule.last_step = Record(), moment.step
-            self._faults.warned.clear()
-        session = self._session = Session(
+    def _continues(self, trainer: Trainer) -> bool:
+        """Whether this fit carries on where the history ends."""
+        if self._stage != "fit" or not self.history or self._model_id not in (None, id(trainer.lightning_module)):
+            return False
+        return trainer.global_step > 0 and trainer.global_step >= self.history[-1].step
+
+    def _outputs(self, trainer: Trainer, name: str, keys: Keys) -> Outputs:
+        state, folder, sinks = self._states[name], self._dirpath, self._sinks(trainer)
+        if name == _MAIN:
+            return Outputs(self._name, folder, state, self._writes_report, self._faults, Loggers(sinks, keys))
+        scalars_only = Loggers([Sink(sink.logger, sink.section) for sink in sinks], keys)
+        return Outputs(name, folder and folder / PROBES / name, state, False, self._faults, scalars_only)
+
+    def _track(self, runtime: TrainerRuntime, name: str, watchers: Watchers, main: TrackedProbe | None) -> TrackedProbe:
+        trainer, state, feed, outputs = runtime.trainer, self._states[name], None, None
+        faults = self._faults.named(f"probe {name!r}") if name else self._faults
+        keys = Keys(self._log, self._options.metrics, name, partial(self._key_name, trainer))
+        with faults.on_all_ranks(runtime.ranks, "Preparing the outputs"):
+            if trainer.is_global_zero:
+                outputs = self._outputs(trainer, name, keys)
+                if state.history:
+                    outputs.store(state)
+        with faults.on_all_ranks(runtime.ranks, "Measuring"):
+            origin = f"`extra_probes[{name!r}]`" if name else "`probe`"
+            feed = Feed(runtime, self._given[name], origin, self._options, state)
+        return TrackedProbe(
+            title=f"GeometryMonitor, for the probe {name!r}," if name else "GeometryMonitor",
+            runtime=runtime,
+            feed=feed,
             options=self._options,
-            schedule=self._schedule,
-            keys=self._keys,
-            faults=self._faults,
-            record=self._record,
-            wants_baseline=self._wants_baseline,
-            renamed_layers=self._renamed_layers,
-            moment=moment,
-            watchers=Watchers(trainer),
-            model_id=id(trainer.lightning_module),
+            state=state,
+            keys=keys,
+            faults=faults,
+            outputs=outputs,
+            watched=watchers.modes,
+            wants_baseline=self._wants_baseline and main is None,
+            main=main,
         )
-        if continues and earlier is not None:
-            session.feed, session.measurer = earlier.feed, earlier.measurer
-        with self._faults.on_all_ranks(trainer, "Preparing the outputs") as runtime:
+
+    def _begin(self, trainer: Trainer) -> None:
+        runtime, watchers, moment = TrainerRuntime(trainer), Watchers(trainer), Moment.of(trainer)
+        if not self._continues(trainer):
+            self._states, self._schedule.last_step = self._new_states(), moment.step
+            self._faults.forget()
+        self._model_id = id(trainer.lightning_module)
+        with self._faults.on_all_ranks(runtime.ranks, "Preparing the outputs"):
             if trainer.is_global_zero:
                 self._locate(trainer)
-                session.name, resumed = self._name, len(self._record.history)
-                writer = None if self._dirpath is None else RunWriter(self._dirpath, self._record.run_id, resumed)
-                session.outputs = Outputs(writer, self._sinks(trainer), self._keys, self._writes_report, self._faults)
-                if continues:
-                    session.outputs.store(session.run)
-            self._dirpath = runtime.broadcast(self._dirpath)
-        session.begin(trainer, stage, self._probe)
+            self._dirpath = runtime.ranks.broadcast(self._dirpath)
+        tracked = [self._track(runtime, _MAIN, watchers, None)]
+        for name, given in self._given.items():
+            # Outside `fit`, the Trainer has only the data that it is evaluating.
+            if name != _MAIN and (self._stage == "fit" or not isinstance(given, str)):
+                tracked.append(self._track(runtime, name, watchers, tracked[0]))
+        self._probes = Probes(tracked, self._schedule, watchers, moment)
+        self._probes.begin()

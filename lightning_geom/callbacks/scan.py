@@ -1,5 +1,6 @@
 """`BoundaryScan`."""
 
+from dataclasses import replace
 from os import PathLike
 from typing import Any
 
@@ -10,13 +11,16 @@ from typing_extensions import override
 from lightning_geom._errors import ProbeError
 from lightning_geom.callbacks.base import GuardedCallback
 from lightning_geom.callbacks.feed import flat_loaders, is_indexable
+from lightning_geom.callbacks.runtime import TrainerRuntime
 from lightning_geom.callbacks.schedule import Moment, Schedule
 from lightning_geom.measurement import options as defaults
-from lightning_geom.measurement.options import PassOptions, reject_unknown
+from lightning_geom.measurement.options import Options, reject_unknown
 from lightning_geom.measurement.scanning import scan
-from lightning_geom.probing.calling import ForwardFn
-from lightning_geom.probing.labels import LabelFn
-from lightning_geom.probing.pooling import Pooling
+from lightning_geom.probing.layers.calling import ForwardFn
+from lightning_geom.probing.layers.masks import MaskFn
+from lightning_geom.probing.layers.pooling import Pooling
+from lightning_geom.probing.samples.labels import LabelFn
+from lightning_geom.probing.samples.sources import check_data
 from lightning_geom.reporting.files import set_aside
 from lightning_geom.reporting.hardest import hardest_samples, write_boundary_points
 from lightning_geom.reporting.html import write_report
@@ -44,6 +48,7 @@ class BoundaryScan(GuardedCallback):
         every_n_epochs: int | None = None,
         forward_fn: ForwardFn | None = None,
         label_fn: LabelFn | None = None,
+        mask_fn: MaskFn | None = None,
         pooling: Pooling = None,
         max_features: int | None = defaults.MAX_FEATURES,
         max_memory_gib: float = defaults.MAX_MEMORY_GIB,
@@ -56,15 +61,9 @@ class BoundaryScan(GuardedCallback):
         reject_unknown(BoundaryScan, unknown)
         if layer is not None and (not isinstance(layer, str) or set(layer) & set("*?")):
             raise ValueError(f"`layer` must be one layer's name or None, got {layer!r}.")
-        options = PassOptions(
-            layers=layer,
-            forward_fn=forward_fn,
-            label_fn=label_fn,
-            pooling=pooling,
-            max_features=max_features,
-            max_memory_gib=max_memory_gib,
-            seed=seed,
-        )
+        if data is not None:
+            check_data(data, "`data`")
+        options = replace(Options.among(locals()), layers=[] if layer is None else [layer], first_only=True)
         super().__init__(options, dirpath, strict, report)
         self._data, self._schedule = data, Schedule(every_n_epochs, None)
         self._moment = Moment(0, 0, 0)
@@ -76,7 +75,7 @@ class BoundaryScan(GuardedCallback):
         self._has_trained = True
         self._begin(trainer)
         # Say now, and not after a week, if the data cannot be scanned.
-        with self._faults.on_all_ranks(trainer, "Scanning"):
+        with self._faults.on_all_ranks(TrainerRuntime(trainer).ranks, "Scanning"):
             self._dataset(trainer)
 
     @override
@@ -103,12 +102,13 @@ class BoundaryScan(GuardedCallback):
 
     def _begin(self, trainer: Trainer) -> None:
         self._moment, self._scanned = Moment.of(trainer), None
-        with self._faults.on_all_ranks(trainer, "Preparing the outputs") as runtime:
+        ranks = TrainerRuntime(trainer).ranks
+        with self._faults.on_all_ranks(ranks, "Preparing the outputs"):
             if trainer.is_global_zero:
                 self._locate(trainer)
                 if self._dirpath is not None:
                     set_aside(self._dirpath, [self._dirpath / name for name in SCAN_FILES])
-            self._dirpath = runtime.broadcast(self._dirpath)
+            self._dirpath = ranks.broadcast(self._dirpath)
 
     def _dataset(self, trainer: Trainer) -> Any:
         if self._data is not None:
@@ -122,8 +122,9 @@ class BoundaryScan(GuardedCallback):
         if self._scanned == self._moment.step:
             return
         self._scanned = self._moment.step
-        with self._faults.on_all_ranks(trainer, "Scanning") as runtime:
-            found = scan(runtime, self._dataset(trainer), self._pass_options)
+        runtime, split = TrainerRuntime(trainer), "train" if self._data is None else None
+        with self._faults.on_all_ranks(runtime.ranks, "Scanning"):
+            found = scan(runtime, self._dataset(trainer), split, self._options, self._faults)
             if not trainer.is_global_zero:
                 return
             rank_zero_info(f"{type(self).__name__} ranked {len(found.classes)} samples at {found.layer}")

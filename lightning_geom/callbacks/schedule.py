@@ -6,9 +6,8 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_geom.callbacks import internals
+from lightning_geom.measurement.keys import KEY_PREFIX
 from lightning_geom.measurement.options import check_count
-
-KEY_PREFIX = "geom_"
 
 
 @dataclass(frozen=True)

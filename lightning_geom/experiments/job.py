@@ -25,6 +25,7 @@ from lightning_geom.experiments.datamodule import Data
 from lightning_geom.experiments.datasets import MissingData, digits, load_splits
 from lightning_geom.experiments.errors import UsageError, reading_options
 from lightning_geom.experiments.initialisation import checkpoint, read_checkpoint
+from lightning_geom.experiments.series import find_checkpoints, is_series, track_checkpoints
 from lightning_geom.experiments.summary import print_layers
 
 log = logging.getLogger("lightning_geom")
@@ -156,10 +157,30 @@ class Job:
         accuracy = trainer.callback_metrics.get("val/accuracy")
         self.outputs["accuracy"] = accuracy is not None and f"{float(accuracy):.2%} on held-out {self.data.splits.name}"
         self.outputs["checkpoint"] = getattr(trainer.checkpoint_callback, "best_model_path", None)
-        for file in ("report.html", "scalars.csv", "boundary_points.csv"):
-            if monitor is not None and monitor.dirpath is not None and (monitor.dirpath / file).exists():
-                self.outputs[file.partition(".")[0].replace("_", " ")] = monitor.dirpath / file
+        self._list_files(monitor.dirpath if monitor else None)
         return trainer
+
+    def run_series(self) -> None:
+        """Measure each of several checkpoints at its own step."""
+        config = self.config
+        if config.train:
+            raise UsageError(f"init.path={config.init.path} names several checkpoints. Add train=false, or name one.")
+        with reading_options("init"):
+            checkpoints = find_checkpoints(config.init.path)
+        trainer = self.trainer([], logged=False)
+        if trainer.strategy.launcher is not None:
+            raise UsageError("Checkpoints are measured by one process. Use trainer=gpu or trainer=cpu.")
+        model = self.model({**config.init, "path": str(checkpoints[0].path)}).to(trainer.strategy.root_device)
+        options: Any = OmegaConf.to_container(config.callbacks.geometry, resolve=True)
+        with reading_options("callbacks"):
+            tracker = track_checkpoints(model, self.data, checkpoints, options, self.logger)
+        print_layers(tracker.history)
+        self._list_files(tracker.dirpath)
+
+    def _list_files(self, folder: Path | None) -> None:
+        for file in ("report.html", "scalars.csv", "boundary_points.csv"):
+            if folder is not None and (folder / file).exists():
+                self.outputs[file.partition(".")[0].replace("_", " ")] = folder / file
 
 
 def _is_no_advertisement(record: logging.LogRecord) -> bool:
@@ -187,6 +208,8 @@ def run_job(config: DictConfig) -> None:
             with reading_options("study"):
                 study = _call(config.study, _partial_=True)
             study(job)
+        elif config.init.name == "checkpoint" and is_series(config.init.path):
+            job.run_series()
         else:
             callbacks = job.callbacks()
             job.run(job.model(), callbacks)

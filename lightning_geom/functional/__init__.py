@@ -3,6 +3,7 @@
 from lightning_geom.functional._boundary import BoundaryPoints, boundary_points
 from lightning_geom.functional._cloud import pairwise_angles, pairwise_distances
 from lightning_geom.functional._covering import covering_number
+from lightning_geom.functional._distortion import angle_distortion, boundary_distances, euclidean_distortion
 from lightning_geom.functional._neighbours import boundary_scores, knn_accuracy
 from lightning_geom.functional._recovery import recover_input
 from lightning_geom.functional._spectrum import linear_cka, participation_ratio, rankme
@@ -11,9 +12,12 @@ from lightning_geom.functional._width import gaussian_mean_width
 
 __all__ = [
     "BoundaryPoints",
+    "angle_distortion",
+    "boundary_distances",
     "boundary_points",
     "boundary_scores",
     "covering_number",
+    "euclidean_distortion",
     "gaussian_mean_width",
     "hamming_distortion",
     "knn_accuracy",

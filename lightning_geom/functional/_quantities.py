@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_geom.functional._boundary import BoundaryPoints, Classes, find_boundary
 from lightning_geom.functional._cloud import SPACES, PointCloud, Space
 from lightning_geom.functional._pairs import Pairs
-from lightning_geom.functional._statistics import Findings, ranks
+from lightning_geom.functional._statistics import Results, ranks
 
 _ANGLE_MAP_BINS = 24
 
@@ -55,7 +55,7 @@ def scale(layer: Geometry, reference: Geometry) -> Tensor:
     return (layer.cloud.radius / reference.cloud.radius).nan_to_num(math.nan, math.nan)
 
 
-def _compare_pairs(found: Findings, space: Space, after: Tensor, before: Tensor, intra: int | None) -> Tensor:
+def _compare_pairs(found: Results, space: Space, after: Tensor, before: Tensor, intra: int | None) -> Tensor:
     ratio, difference = after / before, after - before
     parts = {"": slice(None)}
     if intra is not None:
@@ -66,9 +66,9 @@ def _compare_pairs(found: Findings, space: Space, after: Tensor, before: Tensor,
     return difference
 
 
-def euclidean_distortion(layer: Geometry, reference: Geometry) -> Findings:
+def euclidean_results(layer: Geometry, reference: Geometry) -> Results:
     gain = scale(layer, reference)
-    found = Findings({"scale": gain})
+    found = Results({"scale": gain})
     after, before = layer.pair_values("euclidean") / gain, reference.pair_values("euclidean")
     logs = found.keep("euclidean_distortion", (after / before).log_())
     found.scalars["euclidean_distortion"] = logs.std(correction=0) if len(logs) else gain.new_tensor(math.nan)
@@ -86,8 +86,8 @@ def _angle_map(after: Tensor, before: Tensor) -> Tensor:
     return torch.stack([x, y, (squares - y.square()).clamp_(min=0).sqrt_()], 1)[counts > 0]
 
 
-def angle_distortion(layer: Geometry, reference: Geometry) -> Findings:
-    found, pairs = Findings(), layer.samples.pairs
+def angle_results(layer: Geometry, reference: Geometry) -> Results:
+    found, pairs = Results(), layer.samples.pairs
     after, before = layer.pair_values("angle"), reference.pair_values("angle")
     difference = _compare_pairs(found, "angle", after, before, pairs.intra)
     found.mean("angle_distortion", difference.abs())
@@ -101,8 +101,8 @@ def angle_distortion(layer: Geometry, reference: Geometry) -> Findings:
     return found
 
 
-def boundary_distances(layer: Geometry, reference: Geometry | None) -> Findings:
-    found = Findings()
+def boundary_results(layer: Geometry, reference: Geometry | None) -> Results:
+    found = Results()
     for space in SPACES:
         for side in ("farthest_intra", "closest_inter"):
             name, after = f"{side}_{space}", getattr(layer.boundary(space), side)

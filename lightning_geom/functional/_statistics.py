@@ -58,7 +58,7 @@ def histogram(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @dataclass
-class Findings:
+class Results:
     """Quantities of one layer, the values behind those that get a histogram, and the cases left out."""
 
     scalars: dict[str, Tensor] = field(default_factory=dict)

@@ -8,17 +8,17 @@ from torch import Tensor
 from lightning_geom.functional._arithmetic import as_rows, check_same_rows, full_precision
 from lightning_geom.functional._cloud import PointCloud
 from lightning_geom.functional._quantities import Geometry, Samples
-from lightning_geom.functional._statistics import Findings
+from lightning_geom.functional._statistics import Results
 
 
-def hamming_findings(outputs: Tensor, reference: Geometry) -> Findings:
+def hamming_results(outputs: Tensor, reference: Geometry) -> Results:
     # Between 0/1 rows, the squared distance counts the units that differ.
     signs = PointCloud((outputs > 0).float())
     differing = reference.samples.pairs.values(signs, "euclidean").square_().round_()
     angles = reference.pair_values("angle")
     if not bool(outputs.isfinite().all()):
         angles = torch.full_like(angles, math.nan)
-    found = Findings()
+    found = Results()
     errors = found.keep("hamming_distortion", (differing / outputs.shape[1] - angles / math.pi).abs_())
     found.scalars["hamming_distortion"] = errors.max() if len(errors) else angles.new_tensor(math.nan)
     usable = angles[angles.isfinite()]
@@ -51,4 +51,4 @@ def hamming_distortion(outputs: Tensor, inputs: Tensor) -> Tensor:
     rows, cloud = as_rows(outputs, "outputs"), PointCloud(inputs, "inputs")
     check_same_rows(outputs, inputs, "inputs")
     reference = Geometry(cloud, Samples(len(cloud), None, rows.device, seed=0))
-    return hamming_findings(rows, reference).scalars["hamming_distortion"].to(rows.dtype)
+    return hamming_results(rows, reference).scalars["hamming_distortion"].to(rows.dtype)

@@ -1,23 +1,23 @@
-"""The arguments that `measure` and the callbacks share, checked once."""
+"""The options that `measure`, `Tracker` and the callbacks share, checked once."""
 
 import inspect
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from torch import nn
-from torchmetrics import Metric, MetricCollection
 
 from lightning_geom._errors import ProbeError, unknown
-from lightning_geom.measurement.catalogue import resolve_metrics
-from lightning_geom.probing.calling import ForwardFn
-from lightning_geom.probing.labels import LabelFn
-from lightning_geom.probing.names import INPUT, Selector, check_selectors
-from lightning_geom.probing.pooling import POOLINGS, Pooling
-from lightning_geom.probing.sketch import Sketch
+from lightning_geom.metrics._registry import Quantities
+from lightning_geom.metrics._resolve import resolve_metrics
+from lightning_geom.probing.layers.calling import ForwardFn
+from lightning_geom.probing.layers.masks import MaskFn
+from lightning_geom.probing.layers.names import INPUT, Selector, check_selectors
+from lightning_geom.probing.layers.pooling import POOLINGS, Pooling
+from lightning_geom.probing.layers.sketch import Sketch
+from lightning_geom.probing.samples.labels import LabelFn
 
 Layers = Selector | Iterable[Selector] | None
-Metrics = str | Metric | Iterable[str | Metric] | None
 
 PROBE_SIZE = 1024
 MAX_FEATURES = 8191
@@ -31,8 +31,11 @@ def reject_unknown(function: Callable[..., Any], given: dict[str, Any]) -> None:
 
 
 def check_count(name: str, value: Any, least: int, optional: bool = False) -> None:
-    if not (optional and value is None) and (isinstance(value, bool) or not isinstance(value, int) or value < least):
-        raise ValueError(f"`{name}` must be an integer of at least {least}{' or None' * optional}, got {value!r}.")
+    if optional and value is None:
+        return
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        allowed = f"an integer of at least {least}" + (" or None" if optional else "")
+        raise ValueError(f"`{name}` must be {allowed}, got {value!r}.")
 
 
 def _selectors(layers: Layers) -> list[Selector] | None:
@@ -47,35 +50,64 @@ def _selectors(layers: Layers) -> list[Selector] | None:
     return found
 
 
-@dataclass(kw_only=True)
-class PassOptions:
-    """How to get rows out of a model."""
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """`layers` is None for the automatic choice, and empty for the head's features alone."""
 
-    layers: Any
-    forward_fn: ForwardFn | None
-    label_fn: LabelFn | None
-    pooling: Pooling
-    max_features: int | None
-    max_memory_gib: float
-    seed: int
+    layers: list[Selector] | None = None
+    metrics: list[Quantities] = field(default_factory=list)
+    probe_size: int = PROBE_SIZE
+    reference: str = INPUT
+    forward_fn: ForwardFn | None = None
+    label_fn: LabelFn | None = None
+    mask_fn: MaskFn | None = None
+    pooling: Pooling = None
+    max_features: int | None = MAX_FEATURES
+    max_memory_gib: float = MAX_MEMORY_GIB
+    seed: int = 0
+    exact_layers: bool = False  # Each name in `layers` means one call, as in a snapshot.
+    first_only: bool = False  # Only the first of the layers is read, and no input.
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> "Options":
+        """The options among the arguments of a public function."""
+        given = {each.name: arguments[each.name] for each in fields(cls) if each.name in arguments}
+        given["layers"] = _selectors(given.get("layers"))
+        if "metrics" in given:
+            given["metrics"] = resolve_metrics(given["metrics"])
+        return cls(**given)
 
     def __post_init__(self) -> None:
-        self.layers = _selectors(self.layers)
         check_count("max_features", self.max_features, 1, optional=True)
         check_count("seed", self.seed, 0)
+        check_count("probe_size", self.probe_size, 2)
         if not isinstance(self.max_memory_gib, int | float) or not self.max_memory_gib > 0:
             raise ValueError(f"`max_memory_gib` must be a positive number, got {self.max_memory_gib!r}.")
         if self.pooling is not None and not callable(self.pooling) and self.pooling not in POOLINGS:
             raise ValueError(unknown("pooling", self.pooling, POOLINGS) + " A function also works.")
-        for name in ("forward_fn", "label_fn"):
+        for name in ("forward_fn", "label_fn", "mask_fn"):
             if (value := getattr(self, name)) is not None and not callable(value):
                 raise TypeError(f"`{name}` must be a function or None, got {value!r}.")
+        if not isinstance(self.reference, str) or set(self.reference) & set("*?"):
+            raise ValueError(f"`reference` must be 'input', 'previous' or one layer's name, got {self.reference!r}.")
+
+    @property
+    def reference_layer(self) -> str | None:
+        return None if self.reference in (INPUT, "previous") else self.reference
+
+    def needs(self, need: str) -> bool:
+        return any(need in entry.needs for entry in self.metrics)
 
     def sketch(self) -> Sketch | None:
         return None if self.max_features is None else Sketch(self.max_features, self.seed)
 
     def check_model(self, model: nn.Module) -> None:
         check_selectors(model, self.layers or ())
+        if self.reference_layer is not None:
+            try:
+                check_selectors(model, [self.reference_layer])
+            except ProbeError as error:
+                raise ProbeError(f"`reference` must be 'input', 'previous' or a layer. {error}") from None
 
     def check_memory(self, need: int, options: str) -> None:
         if need > self.max_memory_gib * 2**30:
@@ -83,36 +115,3 @@ class PassOptions:
                 f"Measuring would need {need / 2**30:.3g} GiB, above the limit of {self.max_memory_gib:g} GiB. "
                 f"Lower it with {options}, or raise `max_memory_gib`."
             )
-
-
-@dataclass(kw_only=True)
-class Options(PassOptions):
-    """What to measure on those rows."""
-
-    metrics: Any
-    probe_size: int
-    reference: str
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_count("probe_size", self.probe_size, 2)
-        if not isinstance(self.reference, str) or set(self.reference) & set("*?"):
-            raise ValueError(f"`reference` must be 'input', 'previous' or one layer's name, got {self.reference!r}.")
-        requested = "default" if self.metrics is None else self.metrics
-        if isinstance(requested, MetricCollection):
-            requested = requested.values()
-        self.metrics = resolve_metrics([requested] if isinstance(requested, str | Metric) else requested, self.seed)
-        if not self.metrics:
-            raise ValueError("`metrics` is empty. Name at least one metric, or pass None for the default ones.")
-
-    @property
-    def reference_layer(self) -> str | None:
-        return None if self.reference in (INPUT, "previous") else self.reference
-
-    def check_model(self, model: nn.Module) -> None:
-        super().check_model(model)
-        if self.reference_layer is not None:
-            try:
-                check_selectors(model, [self.reference_layer])
-            except ProbeError as error:
-                raise ProbeError(f"`reference` must be 'input', 'previous' or a layer. {error}") from None

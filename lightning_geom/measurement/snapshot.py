@@ -19,7 +19,7 @@ class Snapshot:
     """Every quantity at every layer, at one step. Dictionaries go by layer, in execution order, then by quantity.
 
     Attributes:
-        step: `trainer.global_step`.
+        step: `trainer.global_step`, or the step given to a `Tracker`.
         epoch: The epoch during or at the end of which it was taken.
         samples: How many samples were measured.
         features_layer: The layer whose output the head reads, or else the last one.
@@ -29,6 +29,7 @@ class Snapshot:
         skipped: How many pairs or samples were undefined and left out.
         angle_maps: By layer, rows of (angle in the reference, mean angle at the layer, its standard deviation).
         relu_depths: By layer, the number of ReLU modules that ran between the reference and it.
+        references: By layer, the layer or input that it is compared with.
     """
 
     step: int = 0
@@ -41,6 +42,7 @@ class Snapshot:
     skipped: dict[str, dict[str, int]] = field(default_factory=dict)
     angle_maps: dict[str, NDArray[np.float64]] = field(default_factory=dict)
     relu_depths: dict[str, int] = field(default_factory=dict)
+    references: dict[str, str] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"Snapshot(step={self.step}, epoch={self.epoch}, samples={self.samples}, layers={list(self.scalars)})"

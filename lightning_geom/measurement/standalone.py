@@ -1,33 +1,23 @@
 """`measure`: one snapshot, with no Trainer."""
 
-import warnings
 from typing import Any
 
 from torch import nn
 
-from lightning_geom._errors import GeometryWarning
-from lightning_geom.measurement.measurer import Measurer
-from lightning_geom.measurement.options import (
-    MAX_FEATURES,
-    MAX_MEMORY_GIB,
-    PROBE_SIZE,
-    Layers,
-    Metrics,
-    Options,
-    reject_unknown,
-)
+from lightning_geom.measurement import options as defaults
+from lightning_geom.measurement.data import drawn_from
+from lightning_geom.measurement.faults import Faults
+from lightning_geom.measurement.options import Layers, Options, reject_unknown
 from lightning_geom.measurement.snapshot import Snapshot
-from lightning_geom.probing.calling import ForwardFn
-from lightning_geom.probing.labels import LabelFn
-from lightning_geom.probing.pooling import Pooling
-from lightning_geom.probing.probe import draw_probe
-from lightning_geom.probing.runtime import Runtime
-
-
-def _raise_or_warn(what: str, error: Exception | None) -> None:
-    if error is not None:
-        raise error
-    warnings.warn(what, GeometryWarning, stacklevel=2)
+from lightning_geom.measurement.state import State
+from lightning_geom.measurement.tracker import Tracker, check_module
+from lightning_geom.measurement.wrappers import local_runtime
+from lightning_geom.metrics._resolve import Metrics
+from lightning_geom.probing.layers.calling import ForwardFn
+from lightning_geom.probing.layers.masks import MaskFn
+from lightning_geom.probing.layers.pooling import Pooling
+from lightning_geom.probing.samples.labels import LabelFn
+from lightning_geom.probing.samples.sources import check_data
 
 
 def measure(
@@ -36,20 +26,21 @@ def measure(
     *,
     layers: Layers = None,
     metrics: Metrics = None,
-    probe_size: int = PROBE_SIZE,
+    probe_size: int = defaults.PROBE_SIZE,
     reference: str = "input",
     forward_fn: ForwardFn | None = None,
     label_fn: LabelFn | None = None,
+    mask_fn: MaskFn | None = None,
     pooling: Pooling = None,
-    max_features: int | None = MAX_FEATURES,
-    max_memory_gib: float = MAX_MEMORY_GIB,
+    max_features: int | None = defaults.MAX_FEATURES,
+    max_memory_gib: float = defaults.MAX_MEMORY_GIB,
     seed: int = 0,
     **unknown: Any,
 ) -> Snapshot:
     """Measure `model` once on `data`: a batch such as `(x, y)`, a Dataset or a DataLoader.
 
-    The options are those of `GeometryMonitor`. The model runs in evaluation mode on its own device, and is
-    left as it was. Errors are raised; NaN activations and dead layers give a `GeometryWarning`.
+    The options are those of `GeometryMonitor`. The model runs in evaluation mode on its own device, in this process
+    alone, and is left as it was. There is no start to compare with, so `cka_to_start` is NaN. Errors are raised.
 
     >>> import torch
     >>> model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 2))
@@ -58,21 +49,10 @@ def measure(
     (['input', '1'], True)
     """
     reject_unknown(measure, unknown)
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"`model` must be a `torch.nn.Module`, got {type(model).__name__}.")
-    options = Options(
-        layers=layers,
-        metrics=metrics,
-        probe_size=probe_size,
-        reference=reference,
-        forward_fn=forward_fn,
-        label_fn=label_fn,
-        pooling=pooling,
-        max_features=max_features,
-        max_memory_gib=max_memory_gib,
-        seed=seed,
-    )
-    runtime = Runtime(model)
+    options = Options.among(locals())
+    check_module(model)
+    check_data(data, "`data`")
+    runtime = local_runtime(model)
     options.check_model(runtime.model)
-    probe = draw_probe(data, probe_size, seed, label_fn, "`data`")
-    return Measurer(options, probe).measure(runtime, _raise_or_warn)
+    tracker = Tracker._of(runtime, drawn_from(data, options, runtime.ranks, "`data`"), options, State(), Faults())
+    return tracker._snapshot(starts=None)

@@ -1,8 +1,8 @@
 """The state that every metric keeps, and the path from that state to its quantities."""
 
 import math
-from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -10,26 +10,16 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
+from lightning_geom._errors import unknown
 from lightning_geom.functional._arithmetic import as_rows, check_same_rows, full_precision
 from lightning_geom.functional._cloud import PointCloud
 from lightning_geom.functional._labels import Labels, label_codes
 from lightning_geom.functional._quantities import Geometry, Samples
-from lightning_geom.functional._spectrum import GramOnly
-from lightning_geom.functional._statistics import Findings
 from lightning_geom.metrics._gather import gather_uneven
+from lightning_geom.metrics._one import OneQuantity
+from lightning_geom.metrics._registry import LayerView, Quantities
 
 _STATES = ("features", "reference", "labels", "indices")
-
-
-@dataclass
-class LayerView:
-    """What a metric may read of one layer. A measurement hands the same view to every metric."""
-
-    layer: Geometry
-    reference: Geometry | None
-    start: PointCloud | GramOnly | None
-    unsketched: Tensor
-    unsketched_reference: Geometry | None
 
 
 class GeometryMetric(Metric):
@@ -39,8 +29,7 @@ class GeometryMetric(Metric):
     higher_is_better = None
     full_state_update = False
 
-    _needs: ClassVar[tuple[str, ...]] = ()
-    _quantities: ClassVar[tuple[str, ...]]
+    _registered: ClassVar[Quantities]
 
     def __init__(self, *, seed: int = 0, **kwargs: Any) -> None:
         kwargs.setdefault("dist_sync_fn", gather_uneven)
@@ -49,8 +38,12 @@ class GeometryMetric(Metric):
         for name in _STATES:
             self.add_state(name, default=[], dist_reduce_fx="cat")
 
-    @abstractmethod
-    def _evaluate(self, view: LayerView) -> Findings: ...
+    def _options(self) -> dict[str, Any]:
+        """Keyword arguments for the registered function."""
+        return {}
+
+    def _configured(self) -> Quantities:
+        return replace(self._registered, function=partial(self._registered.function, **self._options()))
 
     def update(
         self,
@@ -83,8 +76,9 @@ class GeometryMetric(Metric):
         return batch
 
     def _check_needs(self, given: dict[str, Any]) -> None:
-        for name in self._needs:
-            if given.get(name) is None:
+        # Outside a measurement, the earlier state of a layer is given as `reference`.
+        for name in ("reference" if need == "start" else need for need in self._registered.needs):
+            if name in given and given[name] is None:
                 raise ValueError(f"{type(self).__name__} needs `{name}`: call `update(features, {name}=...)`.")
 
     def _store(self, batch: dict[str, Tensor]) -> None:
@@ -113,22 +107,29 @@ class GeometryMetric(Metric):
         return rows
 
     def _undefined(self) -> dict[str, Tensor]:
-        return {name: torch.tensor(math.nan, device=self.device) for name in self._quantities}
+        return {name: torch.tensor(math.nan, device=self.device) for name in self._registered.names}
 
     def compute(self) -> dict[str, Tensor]:
         """Each quantity as a scalar tensor, over all rows seen on all ranks."""
         rows = self._rows()
         if not rows:
             return self._undefined()
-        self._check_needs(rows)
+        self._check_needs({name: rows.get(name) for name in _STATES})
         features = rows["features"]
         with full_precision():
             samples = Samples(len(features), rows.get("labels"), features.device, self.seed)
-            reference = Geometry(PointCloud(rows["reference"]), samples) if "reference" in rows else None
-            layer = Geometry(PointCloud(features), samples)
-            start = reference.cloud if reference else None
-            found = self._evaluate(LayerView(layer, reference, start, features, reference))
+            layer = LayerView(Geometry(PointCloud(features), samples))
+            if "reference" in rows:
+                before = PointCloud(rows["reference"])
+                layer = LayerView(layer._geometry, LayerView(Geometry(before, samples)), before)
+            found = self._configured().evaluate(layer)
         return {name: value.to(features.dtype) for name, value in found.scalars.items()}
+
+    def __getitem__(self, name: str) -> Metric:  # type: ignore[override]
+        """One quantity as a metric of its own, which `self.log` accepts. It shares this metric's rows."""
+        if name not in self._registered.names:
+            raise KeyError(unknown("quantity", name, self._registered.names))
+        return OneQuantity(self, name)
 
     def plot(self, val: Any = None, ax: Any = None) -> Any:
         """Plot one result of `compute` or `forward`, or a list of them. Returns the figure and the axes."""

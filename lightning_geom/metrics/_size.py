@@ -9,11 +9,10 @@ from torchmetrics.utilities import dim_zero_cat
 
 from lightning_geom.functional._arithmetic import full_precision
 from lightning_geom.functional._cloud import PointCloud
-from lightning_geom.functional._covering import check_radius, greedy_cover
-from lightning_geom.functional._spectrum import effective_dimension, effective_rank
-from lightning_geom.functional._statistics import Findings
+from lightning_geom.functional._covering import check_radius
 from lightning_geom.functional._width import Extent, check_directions, extent, width_quantities
-from lightning_geom.metrics._base import GeometryMetric, LayerView
+from lightning_geom.metrics._base import GeometryMetric
+from lightning_geom.metrics._registry import REGISTRY
 
 
 class GaussianMeanWidth(GeometryMetric):
@@ -24,7 +23,7 @@ class GaussianMeanWidth(GeometryMetric):
     """
 
     full_state_update = True  # So that `forward` merges into one extent too.
-    _quantities = ("mean_width", "mean_width_stderr", "mean_width_normalized")
+    _registered = REGISTRY["mean_width"]
     extents: list[Tensor]
 
     def __init__(self, num_directions: int = 256, seed: int = 0, **kwargs: Any) -> None:
@@ -33,8 +32,8 @@ class GaussianMeanWidth(GeometryMetric):
         self.num_directions = num_directions
         self.add_state("extents", default=[], dist_reduce_fx="cat")
 
-    def _evaluate(self, view: LayerView) -> Findings:
-        return Findings(width_quantities(extent(view.layer.cloud, self.num_directions, self.seed)))
+    def _options(self) -> dict[str, Any]:
+        return {"num_directions": self.num_directions, "seed": self.seed}
 
     def _merged(self, rows: Tensor | None) -> Extent:
         parts, k = [], self.num_directions
@@ -66,31 +65,24 @@ class GaussianMeanWidth(GeometryMetric):
 class ParticipationRatio(GeometryMetric):
     """`participation_ratio`, as `functional.participation_ratio` defines it."""
 
-    _quantities = ("participation_ratio",)
-
-    def _evaluate(self, view: LayerView) -> Findings:
-        return Findings({"participation_ratio": effective_dimension(view.layer.cloud)})
+    _registered = REGISTRY["participation_ratio"]
 
 
 class RankMe(GeometryMetric):
     """`rankme`, as `functional.rankme` defines it."""
 
-    _quantities = ("rankme",)
-
-    def _evaluate(self, view: LayerView) -> Findings:
-        return Findings({"rankme": effective_rank(view.layer.cloud)})
+    _registered = REGISTRY["rankme"]
 
 
 class CoveringNumber(GeometryMetric):
     """`covering_number`: the size of a greedy cover, at `radius` times the RMS distance to the centroid."""
 
-    _quantities = ("covering_number",)
+    _registered = REGISTRY["covering_number"]
 
     def __init__(self, radius: float = 0.5, **kwargs: Any) -> None:
         check_radius(radius)
         super().__init__(**kwargs)
         self.radius = radius
 
-    def _evaluate(self, view: LayerView) -> Findings:
-        cloud = view.layer.cloud
-        return Findings({"covering_number": greedy_cover(cloud, self.radius * float(cloud.radius))})
+    def _options(self) -> dict[str, Any]:
+        return {"radius": self.radius}

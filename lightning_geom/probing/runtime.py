@@ -1,36 +1,65 @@
-"""Where a model runs. This is one process with no Trainer; the callbacks subclass it."""
+"""Where and how a model runs. Frameworks subclass it to add their own steps and batch hooks."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
-from lightning_geom.probing.batches import map_tensors
-from lightning_geom.probing.guard import undisturbed
+from lightning_geom.probing.ranks import sharding
+from lightning_geom.probing.ranks.group import Ranks
+from lightning_geom.probing.samples.batches import Batch, map_tensors
+from lightning_geom.probing.state.guard import is_copied, overridden, undisturbed
+from lightning_geom.probing.state.randomness import reseed
+from lightning_geom.probing.state.saved import SavedState
+from lightning_geom.probing.state.weights import scratch_weights
 
 T = TypeVar("T")
 
 
+class RunPass(Protocol):
+    def __call__(self, stored: Batch, work: Callable[[Any], T], *seed: object) -> T:
+        """Run `work` on a private copy of a batch, with random generators that depend on `seed` alone."""
+
+
+@dataclass(frozen=True)
+class Caller:
+    """One way to run the model on a batch. A step may run more than the network, such as a teacher or a loss."""
+
+    run: Callable[[Any], Any]
+    description: str
+    is_step: bool = False
+    needs_grad: bool = False
+
+
 class Runtime:
-    """Across ranks, work goes inside `together()`, and each exchange first checks that no rank has failed."""
+    """`wrapper` is what a distributed strategy made of `model`, if anything. `precision` is entered for each pass."""
 
-    rank = 0
-    world_size = 1
-    sharded = False
-
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        ranks: Ranks | None = None,
+        wrapper: nn.Module | None = None,
+        precision: Callable[[], AbstractContextManager[Any]] | None = None,
+    ) -> None:
+        self._precision = precision or nullcontext
         self.model: nn.Module = getattr(model, "_orig_mod", model)
+        self.ranks = ranks or Ranks()
+        self._wrapper = self.model if wrapper is None else wrapper
+        self.sharded = sharding.is_sharded(self._wrapper)
 
     @property
     def device(self) -> torch.device:
         first = next(chain(self.model.parameters(), self.model.buffers()), None)
         return torch.device("cpu") if first is None else first.device
 
-    def undisturbed(self) -> AbstractContextManager[None]:
-        return undisturbed(self.model, self.device, self.sharded)
+    def steps(self, split: str | None) -> list[Caller]:
+        """The model's own ways to run a batch, likeliest first for data of that `split`."""
+        return []
 
     def transfer(self, batch: Any) -> Any:
         """Prepare a private copy of a batch for the model."""
@@ -38,29 +67,64 @@ class Runtime:
         dtype, device = dtypes.pop() if len(dtypes) == 1 else None, self.device
         return map_tensors(batch, lambda t: t.to(device, dtype if t.is_floating_point() else None))
 
-    def run(self, forward: Callable[[], T]) -> T:
-        """Call `forward` as the model's forward pass needs to be called."""
-        return forward()
-
-    def editable_weights(self) -> AbstractContextManager[Any]:
-        """Inside, parameters have their whole shape."""
+    def evaluating(self) -> AbstractContextManager[Any]:
+        """The framework's part of evaluation mode. It may change the model's attributes, which are restored."""
         return nullcontext()
 
-    def share_buffers(self) -> None:
-        """Give every rank the first rank's buffers. Use inside `undisturbed()`."""
+    @contextmanager
+    def scratch_weights(self) -> Iterator[None]:
+        sharding.prepare(self._wrapper)
+        with scratch_weights(self.model, self.sharded):
+            yield
+
+    def whole_weights(self) -> AbstractContextManager[Any]:
+        """Inside, parameters have their whole shape."""
+        if not self.sharded:
+            return nullcontext()
+        self.ranks.agree()
+        return sharding.whole_parameters(self._wrapper)
+
+    def _share_buffers(self) -> None:
+        """Each rank's BatchNorm statistics have followed its own batches since the last step began."""
+        if self.ranks.world_size == 1:
+            return
+        own = {name: buffer for name, buffer in self.model.named_buffers() if is_copied(buffer)}
+        first = self.ranks.broadcast({name: b.cpu() for name, b in own.items()} if self.ranks.rank == 0 else {})
+        for name, buffer in own.items():
+            if name in first and first[name].shape == buffer.shape:
+                buffer.copy_(first[name])
+
+    def _forward(self, work: Callable[[], T]) -> T:
+        with self._precision():
+            if self.sharded:
+                return sharding.run_sharded(self._wrapper, self.model, work, self.ranks.agree)
+            if isinstance(self.model, DistributedDataParallel):
+                # A pass through this wrapper would count as an iteration.
+                with overridden(self.model, forward=self.model.module):
+                    return work()
+            return work()
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        """An exception on any rank inside is raised on all."""
-        yield
+    def passes(self, caller: Caller) -> Iterator[RunPass]:
+        """Inside, the model can be run on batches. Each starts from the model's present state, and none changes it."""
+        with ExitStack() as stack:
+            sharding.prepare(self._wrapper)
+            if self.sharded and caller.is_step:
+                # The journal cannot tell a step's writes to the weights from FSDP's own.
+                stack.enter_context(self.scratch_weights())
+            stack.enter_context(undisturbed(self.model, self.device, self.sharded))
+            stack.enter_context(self.evaluating())
+            self._share_buffers()
+            state = SavedState(self.model, self.sharded)
 
-    def broadcast(self, value: T) -> T:
-        """The first rank's value."""
-        return value
+            def run(stored: Batch, work: Callable[[Any], T], *seed: object) -> T:
+                reseed(self.device, *seed)
+                batch = stored.load()
+                with state.restored() as journal, journal, torch.set_grad_enabled(caller.needs_grad):
+                    if stored.transferred:
+                        batch = map_tensors(batch, lambda tensor: tensor.to(self.device))
+                    else:
+                        batch = self.transfer(batch)
+                    return self._forward(lambda: work(batch))
 
-    def gather(self, value: T) -> list[T]:
-        """Every rank's value."""
-        return [value]
-
-    def add_up(self, tensors: list[Tensor]) -> None:
-        """Sum each tensor over ranks, in place."""
+            yield run

@@ -7,7 +7,7 @@ from matplotlib.ticker import LogFormatter
 
 from lightning_geom.reporting.canvas import Curve, curves, grid, layer_ticks, legend, name_room, plain
 from lightning_geom.reporting.stored import Run
-from lightning_geom.reporting.tables import HEADLINES, layers_of, shown_quantities, value
+from lightning_geom.reporting.tables import axis_label, layers_of, shown_quantities, value
 
 _MAX_COLUMNS = 200
 
@@ -52,7 +52,7 @@ def _profile(ax: Axes, lines: list[Curve], layers: list[str], quantity: str, lab
         ax.yaxis.set_minor_formatter(LogFormatter(labelOnlyBase=True))
     elif len(finite) and np.ptp(finite) < 1e-3 * abs(finite.max()):
         ax.set_ylim(*sorted((0.95 * finite.max(), 1.05 * finite.max())))
-    if quantity in HEADLINES and quantity.endswith(("angle_ratio", "euclidean_ratio")):
+    if quantity.endswith(("angle_ratio", "euclidean_ratio")):
         ax.axhline(1, color="#cccccc", linewidth=0.8, zorder=0)
     ax.set_xticks(*layer_ticks(layers), rotation=55, ha="right", rotation_mode="anchor", fontsize=8)
     ax.set(title=plain(quantity, 36), xlabel="layer", ylabel=label, xlim=(-0.5, len(layers) - 0.5))
@@ -72,11 +72,11 @@ def _profiles(runs: list[Run], labels: dict[str, str]) -> Figure | None:
 
 
 def depth_profiles(runs: list[Run]) -> Figure | None:
-    return _profiles(runs, {name: HEADLINES.get(name, "value") for name in shown_quantities(runs)})
+    return _profiles(runs, {name: axis_label(name) for name in shown_quantities(runs)})
 
 
 def mean_width(runs: list[Run]) -> Figure | None:
     if "mean_width_normalized" not in shown_quantities(runs):
         return None
-    labels = {"mean_width": "mean width", "mean_width_normalized": HEADLINES["mean_width_normalized"]}
+    labels = {"mean_width": "mean width", "mean_width_normalized": axis_label("mean_width_normalized")}
     return _profiles(runs, labels | {"scale": "gain in distance"})

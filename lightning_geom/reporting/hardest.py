@@ -10,7 +10,7 @@ from typing import Any
 from PIL import Image
 
 from lightning_geom.measurement.scanning import Scan
-from lightning_geom.probing.batches import main_field, primary, tensors
+from lightning_geom.probing.samples.batches import main_field, primary, tensors
 from lightning_geom.reporting.files import csv_text, replace_file
 from lightning_geom.reporting.stored import Example, Hardest, HardSample
 

@@ -11,8 +11,8 @@ from PIL import Image
 
 from lightning_geom.measurement.snapshot import Histogram, Snapshot
 from lightning_geom.reporting.canvas import render
+from lightning_geom.reporting.drawings import Drawing
 from lightning_geom.reporting.pair_figures import BOUNDARY_PANELS, PAIR_PANELS, UNLABELLED_PANELS, spread_layers
-from lightning_geom.reporting.plates import Plate
 from lightning_geom.reporting.stored import Example, Hardest, Run
 from lightning_geom.reporting.tables import layer_table, layers_of, shown_quantities, value
 
@@ -30,8 +30,8 @@ def _ratio_histograms(snapshot: Snapshot) -> Iterator[tuple[str, Histogram]]:
                     yield f"{name}/{layer}", table[name]
 
 
-def _picture(plate: Plate) -> Image.Image:
-    return Image.open(io.BytesIO(render(plate.figure, "png"))).convert("RGB")
+def _picture(drawing: Drawing) -> Image.Image:
+    return Image.open(io.BytesIO(render(drawing.figure, "png"))).convert("RGB")
 
 
 class Sink:
@@ -48,7 +48,7 @@ class Sink:
     def baseline(self, scalars: dict[str, float], step: int) -> None:
         self.logger.log_metrics(scalars, step=step)
 
-    def overview(self, run: Run, plates: list[Plate], scalars: dict[str, float], step: int) -> None:
+    def overview(self, run: Run, drawings: list[Drawing], scalars: dict[str, float], step: int) -> None:
         """Figures and tables of the run so far."""
 
     def hardest(self, hardest: Hardest, step: int) -> None:
@@ -74,10 +74,10 @@ class _TensorBoard(Sink):
                 global_step=step,
             )
 
-    def overview(self, run: Run, plates: list[Plate], scalars: dict[str, float], step: int) -> None:
-        for plate in plates:
-            picture = np.asarray(_picture(plate))
-            self.logger.experiment.add_image(f"{self.section}/{plate.name}", picture, step, dataformats="HWC")
+    def overview(self, run: Run, drawings: list[Drawing], scalars: dict[str, float], step: int) -> None:
+        for drawing in drawings:
+            picture = np.asarray(_picture(drawing))
+            self.logger.experiment.add_image(f"{self.section}/{drawing.name}", picture, step, dataformats="HWC")
         self.logger.experiment.flush()
 
 
@@ -120,12 +120,12 @@ class _Wandb(Sink):
         lines = [[_cell(value(snapshot, layer, quantity)) for snapshot in history] for layer in layers]
         return self.wandb.plot.line_series([s.step for s in history], lines, keys, title=quantity, xname="step")
 
-    def overview(self, run: Run, plates: list[Plate], scalars: dict[str, float], step: int) -> None:
+    def overview(self, run: Run, drawings: list[Drawing], scalars: dict[str, float], step: int) -> None:
         columns, rows = layer_table(run)
         table = self.wandb.Table(columns=list(columns), data=[[_cell(cell) for cell in row] for row in rows])
         media: dict[str, Any] = {f"{self.section}/layers": table}
-        for plate in plates:
-            media[f"{self.section}/{plate.name}"] = self.wandb.Image(_picture(plate), caption=plate.caption)
+        for drawing in drawings:
+            media[f"{self.section}/{drawing.name}"] = self.wandb.Image(_picture(drawing), caption=drawing.caption)
         for quantity in shown_quantities([run]):
             # A chart's key becomes the name of an artifact, which has a limit of 128 characters.
             media[f"{self.section}_charts/{quantity[:48]}"] = self._chart(run, quantity)

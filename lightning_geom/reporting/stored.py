@@ -7,15 +7,16 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
 
+from lightning_geom.measurement.encoding import FORMAT_VERSION, decode, encode
 from lightning_geom.measurement.snapshot import Snapshot
-from lightning_geom.reporting.encoding import FORMAT_VERSION, decode, encode
 from lightning_geom.reporting.files import append_file, csv_text, replace_file, set_aside
 
 T = TypeVar("T")
 
 REPORT = "report.html"
+PROBES = "probes"
 SCAN_FILES = ("boundary_points.csv", "hardest.json")
-_MONITOR_FILES = ("run.json", "snapshots", "baseline.json", "scalars.csv", "baseline.csv", REPORT, *SCAN_FILES)
+_MONITOR_FILES = ("run.json", "snapshots", "baseline.json", "scalars.csv", "baseline.csv", REPORT, PROBES, *SCAN_FILES)
 _COLUMNS = ("step", "epoch", "layer", "quantity", "value")
 _MAX_FILE_BYTES = 64 * 2**20
 

@@ -3,22 +3,25 @@
 import math
 from typing import Any
 
-from lightning_geom.measurement.catalogue import QUANTITIES, REQUESTED
 from lightning_geom.measurement.snapshot import Snapshot
+from lightning_geom.metrics._registry import REGISTRY
 from lightning_geom.reporting.stored import Run
 
-HEADLINES = {
-    "angle_ratio": "angle / reference angle",
-    "euclidean_distortion": "spread of log distance ratio",
-    "mean_width_normalized": "mean width / RMS radius",
-    "closest_inter_euclidean_ratio": "distance / reference distance",
-    "farthest_intra_euclidean_ratio": "distance / reference distance",
-    "boundary_margin": "closest other / farthest same",
-    "knn_accuracy": "nearest-neighbour accuracy",
-    "participation_ratio": "effective dimensions",
-    "cka_to_start": "similarity to the start",
-}
+# The paper's quantities lead, in the order of its argument.
+_FIRST = (
+    "angle_ratio",
+    "euclidean_distortion",
+    "mean_width_normalized",
+    "closest_inter_euclidean_ratio",
+    "farthest_intra_euclidean_ratio",
+    "boundary_margin",
+    "knn_accuracy",
+)
 _MAX_SHOWN = 12
+
+
+def axis_label(quantity: str) -> str:
+    return REGISTRY[quantity].axis_labels.get(quantity, "value") if quantity in REGISTRY else "value"
 
 
 def value(snapshot: Snapshot, layer: str, quantity: str) -> float:
@@ -30,12 +33,13 @@ def layers_of(runs: list[Run]) -> list[str]:
 
 
 def shown_quantities(runs: list[Run]) -> list[str]:
-    """The headline quantities that were measured, then requested and users' own ones."""
+    """Those of the measured quantities that figures show."""
     present = dict.fromkeys(q for run in runs for s in run.history[-1:] for row in s.scalars.values() for q in row)
     if all(len(stages(run)) < 2 for run in runs):
         present.pop("cka_to_start", None)  # A lone measurement is its own start.
-    extra = [name for name in present if name in REQUESTED or name not in QUANTITIES]
-    return ([name for name in HEADLINES if name in present] + extra)[:_MAX_SHOWN]
+    shown = [name for name in present if name not in REGISTRY or REGISTRY[name].shows(name)]
+    shown.sort(key=lambda name: _FIRST.index(name) if name in _FIRST else len(_FIRST))
+    return shown[:_MAX_SHOWN]
 
 
 def stages(run: Run) -> dict[str, Snapshot]:

@@ -153,9 +153,11 @@ def visits():
 SETUPS = {
     "PointNet": setup(PointNet, lambda: (noise(25, 3), LABELS), Truth(input="output.input")),
     # The decoder gets a random code in evaluation mode too.
-    "VAE": setup(VAE, table, Truth(), warns="."),
+    "VAE": setup(VAE, table, Truth(random=("decoder.1", "decoder.3")), warns="random numbers that reach decoder.1"),
     # An expert sees only the samples that are routed to it.
-    "mixture of experts": setup(mixture, table, Truth(), warns="."),
+    "mixture of experts": setup(
+        mixture, table, Truth(), warns="experts.0.1.*cannot be measured: only the samples that the network picks"
+    ),
     "ArcFace": setup(ArcFace, table, Truth()),
     "two-tower recommender": setup(
         TwoTowers,
@@ -168,6 +170,8 @@ SETUPS = {
         transitions,
         Truth({"input-2": output_of("target.input")}, inputs=Patterns({r"target.*|.*-2(\.input)?": "input-2"})),
         labelled=False,
+        options={"strict": False},
+        warns="could each be the class labels",  # The action, and whether the episode ended.
     ),
     "NumPy preprocessing": setup(Spectral, lambda: (noise(32), LABELS), Truth()),
     "count regression": setup(Counts, visits, Truth(), labelled=False),

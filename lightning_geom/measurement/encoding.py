@@ -1,0 +1,61 @@
+"""Snapshots as JSON, for stored runs and checkpoints alike."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from lightning_geom.measurement.snapshot import Histogram, Snapshot
+
+FORMAT_VERSION = 1
+
+
+def number(value: float) -> float | str:
+    """JSON has no NaN or infinity, so they are written as the strings that `float` reads."""
+    return value if math.isfinite(value) else str(value)
+
+
+def _encode_histogram(histogram: Histogram) -> dict[str, Any]:
+    return {"counts": histogram.counts.tolist(), "edges": histogram.edges[[0, 1, -2, -1]].tolist()}
+
+
+def _decode_histogram(data: dict[str, Any]) -> Histogram:
+    counts = np.array(data["counts"], dtype=np.int64)
+    first, second, last_but_one, last = map(float, data["edges"])
+    return Histogram(counts, np.array([first, *np.linspace(second, last_but_one, len(counts) - 1), last]))
+
+
+def _by_layer(table: dict[str, dict[str, Any]], convert: Any) -> dict[str, dict[str, Any]]:
+    return {layer: {name: convert(value) for name, value in row.items()} for layer, row in table.items()}
+
+
+def encode(snapshot: Snapshot, distributions: bool = True) -> dict[str, Any]:
+    return {
+        "step": snapshot.step,
+        "epoch": snapshot.epoch,
+        "samples": snapshot.samples,
+        "features_layer": snapshot.features_layer,
+        "sketched": snapshot.sketched,
+        "relu_depths": snapshot.relu_depths,
+        "references": snapshot.references,
+        "scalars": _by_layer(snapshot.scalars, number),
+        "skipped": snapshot.skipped,
+        "histograms": _by_layer(snapshot.histograms, _encode_histogram) if distributions else {},
+        "angle_maps": {layer: rows.tolist() for layer, rows in snapshot.angle_maps.items()} if distributions else {},
+    }
+
+
+def decode(data: dict[str, Any]) -> Snapshot:
+    return Snapshot(
+        step=int(data["step"]),
+        epoch=int(data["epoch"]),
+        samples=int(data["samples"]),
+        features_layer=str(data["features_layer"]),
+        sketched=[str(layer) for layer in data["sketched"]],
+        relu_depths={layer: int(depth) for layer, depth in data["relu_depths"].items()},
+        references={layer: str(name) for layer, name in data.get("references", {}).items()},
+        scalars=_by_layer(data["scalars"], float),
+        skipped=_by_layer(data["skipped"], int),
+        histograms=_by_layer(data["histograms"], _decode_histogram),
+        angle_maps={layer: np.array(rows, dtype=float).reshape(-1, 3) for layer, rows in data["angle_maps"].items()},
+    )

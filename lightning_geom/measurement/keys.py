@@ -1,0 +1,45 @@
+"""The names under which scalars are logged."""
+
+from collections.abc import Callable, Iterable
+
+from lightning_geom._errors import unknown
+from lightning_geom.measurement.snapshot import Snapshot
+from lightning_geom.metrics._registry import REGISTRY, Quantities
+
+KEY_PREFIX = "geom_"
+
+
+class Keys:
+    """The keys of one probe, and which of them loggers get."""
+
+    def __init__(
+        self, log: str | Iterable[str], metrics: list[Quantities], probe: str = "", rename: Callable[[str], str] = str
+    ) -> None:
+        """`rename` gives a layer's name in its keys."""
+        self._rename = rename
+        self._names, self._probe = [log] if isinstance(log, str) else list(log), probe
+        measured = [name for entry in metrics for name in entry.names]
+        self._unlogged = set(measured) - {name for entry in metrics for name in entry.logged}
+        self._unchecked = [name for name in self._names if name not in ("default", "all", *measured)]
+        for name in self._unchecked:
+            if name in REGISTRY:
+                raise ValueError(f"`log` names {name!r}, which is not measured. Add it to `metrics`.")
+            if all(entry.is_registered for entry in metrics):
+                raise ValueError(unknown("quantity", name, ["default", "all", *measured]))
+
+    def missing(self, snapshot: Snapshot) -> str | None:
+        """A complaint about a name in `log` that no metric of the user's turned out to give."""
+        given = [name for row in snapshot.scalars.values() for name in row]
+        return next((unknown("quantity in `log`", name, given) for name in self._unchecked if name not in given), None)
+
+    def _is_logged(self, quantity: str) -> bool:
+        by_default = "default" in self._names and quantity not in self._unlogged
+        return by_default or "all" in self._names or quantity in self._names
+
+    def scalars(self, snapshot: Snapshot, logged_only: bool, prefix: str = KEY_PREFIX) -> dict[str, float]:
+        return {
+            prefix + "/".join(filter(None, (quantity, self._probe, self._rename(layer)))): value
+            for layer, row in snapshot.scalars.items()
+            for quantity, value in row.items()
+            if not logged_only or self._is_logged(quantity)
+        }

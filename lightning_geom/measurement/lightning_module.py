@@ -1,0 +1,126 @@
+"""Running a LightningModule's own steps and batch hooks, with or without a Trainer."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from torch import nn
+
+from lightning_geom.probing.runtime import Caller, Runtime
+from lightning_geom.probing.state.guard import overridden
+
+_STEPS = {"validation": "validation_step", "train": "training_step", "test": "test_step"}
+_SILENCED = ("log", "print", "manual_backward", "toggle_optimizer", "untoggle_optimizer", "clip_gradients")
+
+
+class Inert:
+    """Stands in for an optimiser, a scheduler or a logger. Every attribute and every call gives another one."""
+
+    def __getattr__(self, name: str) -> "Inert":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> "Inert":
+        if callable(closure := kwargs.get("closure")):
+            closure()
+        return self
+
+    def __getitem__(self, key: Any) -> "Inert":
+        return self
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *_: object) -> None: ...
+
+
+def is_lightning_module(model: nn.Module) -> bool:
+    # By name, because `lightning.pytorch` and `pytorch_lightning` each have their own class.
+    return any(kind.__name__ == "LightningModule" for kind in type(model).__mro__)
+
+
+def _overrides(model: nn.Module, method: str) -> bool:
+    owner = next(kind for kind in type(model).__mro__ if method in vars(kind))
+    return not owner.__module__.startswith(("lightning.pytorch.core", "pytorch_lightning.core"))
+
+
+def _run_step(model: nn.Module, name: str, batch: Any) -> None:
+    parameters = list(inspect.signature(getattr(type(model), name)).parameters.values())[1:]
+    # Batch number 1, since steps often save pictures of batch 0.
+    arguments: tuple[Any, ...] = (batch, 1, 0)
+    if parameters and parameters[0].name == "dataloader_iter":
+        arguments = (iter([arguments]),)
+    named = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    count = max(len(named), 2 * any(p.kind is p.VAR_POSITIONAL for p in parameters))
+    getattr(model, name)(*arguments[: min(count, 2 if name == _STEPS["train"] else 3)])
+
+
+def _inert(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    found = real(*args, **kwargs)
+    return [Inert() for _ in found] if isinstance(found, list) else found and Inert()
+
+
+def _idle_trainer() -> SimpleNamespace:
+    """What steps and batch hooks commonly ask a Trainer."""
+    stages = dict.fromkeys(("training", "sanity_checking", "testing", "predicting"), False)
+    counters = dict.fromkeys(("global_step", "current_epoch", "global_rank", "local_rank"), 0)
+    return SimpleNamespace(
+        **stages,
+        **counters,
+        validating=True,
+        evaluating=True,
+        is_global_zero=True,
+        world_size=1,
+        logger=Inert(),
+        loggers=[],
+    )
+
+
+class ModuleRuntime(Runtime):
+    model: Any
+
+    def _trainer(self) -> Any:
+        try:
+            return self.model.trainer
+        except RuntimeError:  # It is not attached to one.
+            return None
+
+    def steps(self, split: str | None) -> list[Caller]:
+        names = dict.fromkeys([_STEPS[split or "validation"], *_STEPS.values()])
+        own = [name for name in names if _overrides(self.model, name)]
+        return [Caller(partial(_run_step, self.model, name), name, is_step=True) for name in own]
+
+    def transfer(self, batch: Any) -> Any:
+        model = self.model
+        batch = model.on_before_batch_transfer(batch, 0)
+        if _overrides(model, "transfer_batch_to_device"):
+            batch = model.transfer_batch_to_device(batch, self.device, 0)
+        else:
+            batch = super().transfer(batch)
+        return model.on_after_batch_transfer(batch, 0)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        model, trainer = self.model, self._trainer()
+        replaced: dict[str, Any] = {name: Inert() for name in _SILENCED}
+        with ExitStack() as stack:
+            if trainer is None:
+                stack.callback(setattr, model, "trainer", None)
+                model.trainer = _idle_trainer()
+            else:
+                replaced |= {name: partial(_inert, getattr(model, name)) for name in ("optimizers", "lr_schedulers")}
+            if hasattr(type(trainer), "validating"):  # Under Fabric it is only a shim.
+                stack.callback(setattr, trainer, "loggers", trainer.loggers)
+                trainer.loggers = [Inert() for _ in trainer.loggers]
+                if trainer.training:
+                    # Batch hooks read this to decide whether to augment.
+                    stack.callback(setattr, trainer, "training", True)
+                    trainer.validating = True
+            stack.enter_context(overridden(model, **replaced))
+            yield

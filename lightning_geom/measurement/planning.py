@@ -1,0 +1,48 @@
+"""Planning for a probe, and batching it in another way where the model needs that."""
+
+from contextlib import suppress
+
+from lightning_geom._errors import is_out_of_memory
+from lightning_geom.measurement.data import Data
+from lightning_geom.measurement.options import Options
+from lightning_geom.probing.layers.layout import REORDERED
+from lightning_geom.probing.layers.plan import Plan, Request, make_plan
+from lightning_geom.probing.runtime import Runtime
+from lightning_geom.probing.samples.probe import Batching, Probe
+
+
+def plan_measurement(runtime: Runtime, probe: Probe, data: Data, options: Options) -> tuple[Probe, Plan]:
+    """The plan, with the probe that it is for: the same samples, perhaps in other batches."""
+    request = Request(
+        layers=options.layers,
+        also=options.reference_layer,
+        pooling=options.pooling,
+        forward_fn=options.forward_fn,
+        mask_fn=options.mask_fn,
+        split=data.split,
+        exact=options.exact_layers,
+        first_only=options.first_only,
+    )
+
+    def plan_for(probe: Probe) -> tuple[Probe, Plan]:
+        with runtime.ranks.together():
+            return probe, make_plan(runtime, probe, request)
+
+    def rebatched(batching: Batching) -> tuple[Probe, Plan] | None:
+        if data.can_rebatch and len(probe.trials) > 1:
+            with suppress(Exception):  # The first outcome is the one to report.
+                return plan_for(data.draw(batching))
+        return None
+
+    try:
+        first = plan_for(probe)
+    except Exception as error:
+        other = None if is_out_of_memory(error) else rebatched("single" if REORDERED in str(error) else "full")
+        if other is None:
+            raise
+        return other
+    if first[1].stops_short or first[1].loses_order:
+        other = rebatched("single" if first[1].loses_order else "full")
+        if other is not None and not other[1].stops_short:
+            return other
+    return first

@@ -1,0 +1,283 @@
+"""`Tracker`."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from lightning_geom._errors import Note
+from lightning_geom.functional._cloud import DENSE_ROWS
+from lightning_geom.measurement import options as defaults
+from lightning_geom.measurement.data import Data, drawn_from
+from lightning_geom.measurement.evaluation import Shared, evaluate
+from lightning_geom.measurement.faults import Faults
+from lightning_geom.measurement.keys import Keys
+from lightning_geom.measurement.options import Layers, Options, check_count, reject_unknown
+from lightning_geom.measurement.planning import plan_measurement
+from lightning_geom.measurement.snapshot import Snapshot
+from lightning_geom.measurement.state import State
+from lightning_geom.measurement.wrappers import is_first_process, loop_runtime
+from lightning_geom.metrics._resolve import Metrics
+from lightning_geom.probing.layers.calling import ForwardFn
+from lightning_geom.probing.layers.capture import capture, own_batches, stored_width
+from lightning_geom.probing.layers.masks import MaskFn
+from lightning_geom.probing.layers.plan import Plan
+from lightning_geom.probing.layers.pooling import Pooling
+from lightning_geom.probing.layers.sketch import Sketch
+from lightning_geom.probing.runtime import Runtime
+from lightning_geom.probing.samples.labels import LabelChoice, LabelFn, choose_labels
+from lightning_geom.probing.samples.probe import Probe
+from lightning_geom.probing.samples.sources import check_data
+from lightning_geom.probing.state.randomness import kept_randomness
+from lightning_geom.probing.state.weights import Weights, init_gaussian, load_weights
+
+if TYPE_CHECKING:
+    from lightning_geom.reporting.outputs import Outputs
+
+
+@dataclass
+class _Prepared:
+    """A probe with the plan for it. The labels and the shared geometry come with the first pass."""
+
+    probe: Probe
+    plan: Plan
+    labels: LabelChoice | None = None
+    shared: Shared | None = None
+
+
+def check_module(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"`model` must be a `torch.nn.Module`, got {type(model).__name__}.")
+
+
+class Tracker:
+    """Follows one fixed set of samples, the probe, through a model over time. It needs no Trainer.
+
+    Each `measure` reads the model's current weights, and leaves the model as it was. If the model is wrapped by
+    DDP, FSDP or a distributed Fabric, all ranks must call it, and they share the work.
+    `print(tracker)` says what it chose.
+
+    Args:
+        model: Any module.
+        data: A batch such as `(x, y)`, a Dataset or a DataLoader.
+        dirpath: Where the files go. By default none are written.
+        report: Whether to draw `report.html` there: at the first measurement, every 15 minutes, and on `write_report`.
+
+    The other arguments are those of `GeometryMonitor`.
+
+    >>> import torch
+    >>> model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 2))
+    >>> tracker = Tracker(model, (torch.randn(100, 8), torch.randint(2, (100,))))
+    >>> tracker.measure(step=0)
+    Snapshot(step=0, epoch=0, samples=100, layers=['input', '1'])
+    >>> tracker.capture()["1"].shape
+    torch.Size([100, 32])
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        data: Any,
+        *,
+        layers: Layers = None,
+        metrics: Metrics = None,
+        probe_size: int = defaults.PROBE_SIZE,
+        reference: str = "input",
+        forward_fn: ForwardFn | None = None,
+        label_fn: LabelFn | None = None,
+        mask_fn: MaskFn | None = None,
+        pooling: Pooling = None,
+        max_features: int | None = defaults.MAX_FEATURES,
+        max_memory_gib: float = defaults.MAX_MEMORY_GIB,
+        random_baseline: bool = False,
+        dirpath: str | PathLike[str] | None = None,
+        report: bool = True,
+        seed: int = 0,
+        **unknown: Any,
+    ) -> None:
+        reject_unknown(Tracker, unknown)
+        options = Options.among(locals())
+        check_module(model)
+        check_data(data, "`data`")
+        runtime, faults = loop_runtime(model), Faults()
+        options.check_model(runtime.model)
+        faults.is_rank_zero = runtime.ranks.rank == 0
+        self._attach(runtime, drawn_from(data, options, runtime.ranks, "`data`"), options, State(), faults)
+        self._wants_baseline, self._wants_report = random_baseline, report
+        self._dirpath = None if dirpath is None else Path(dirpath).expanduser().absolute()
+
+    def _attach(self, runtime: Runtime, data: Data, options: Options, state: State, faults: Faults) -> None:
+        self._runtime, self._data, self._options, self._state, self._faults = runtime, data, options, state, faults
+        self._probe: Probe | None = None
+        self._prepared: _Prepared | None = None
+        self._wants_baseline = self._wants_report = False
+        self._dirpath = None
+        self._outputs: Outputs | None = None
+        # Whole rows wait for their sketch until after the pass, if a quantity needs them.
+        self._sketch = None if options.needs("exact") else options.sketch()
+
+    @classmethod
+    def _of(cls, runtime: Runtime, data: Data, options: Options, state: State, faults: Faults) -> "Tracker":
+        """For `measure` and the callbacks, which bring their own runtime and outputs."""
+        tracker = cls.__new__(cls)
+        tracker._attach(runtime, data, options, state, faults)
+        return tracker
+
+    @property
+    def history(self) -> list[Snapshot]:
+        """The snapshots, in step order."""
+        return self._state.history
+
+    @property
+    def baseline(self) -> Snapshot | None:
+        """The snapshot of the random network, with `random_baseline=True`."""
+        return self._state.baseline
+
+    @property
+    def dirpath(self) -> Path | None:
+        return self._dirpath
+
+    def measure(self, step: int | None = None, epoch: int = 0) -> Snapshot:
+        """Measure the current weights, add the snapshot to `history`, and write the files.
+
+        `step` must grow from call to call. By default it is one more than the last.
+        """
+        last = self.history[-1].step if self.history else -1
+        step = last + 1 if step is None else int(step)
+        check_count("step", step, 0)
+        if step <= last:
+            raise ValueError(f"`step` must grow, but got {step} after {last}. For another run, make a new Tracker.")
+        outputs = self._open_outputs()
+        snapshot = self._record(step, int(epoch))
+        if self._wants_baseline and self.baseline is None:
+            self._record_baseline()
+        if outputs is not None:
+            outputs.measurement(self._state)
+        return snapshot
+
+    def capture(self) -> dict[str, Tensor]:
+        """Each layer's N x D rows for the current weights: pooled, and sketched if wider than `max_features`."""
+        return self._capture(self._options.sketch())[0]
+
+    def scalars(self, log: str | Iterable[str] = "default") -> dict[str, float]:
+        """The latest snapshot under the callback's keys, for a logger. `log` is that of `GeometryMonitor`."""
+        keys = Keys(log, self._options.metrics)
+        return keys.scalars(self.history[-1], logged_only=True) if self.history else {}
+
+    def write_report(self) -> None:
+        """Bring `report.html` up to date, as at the end of training."""
+        if self._dirpath is None:
+            raise ValueError("This Tracker has no `dirpath`. Use `reporting.write_report(tracker, path=...)`.")
+        if (outputs := self._open_outputs()) is not None:
+            outputs.overview(self._state, force=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The history and the start, as builtins and tensors."""
+        return self._state.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Continue from that state. The stored run in `dirpath` continues too."""
+        self._state, self._outputs = State.from_state_dict(state_dict), None
+
+    def __str__(self) -> str:
+        prepared = self._prepared
+        if prepared is None or prepared.labels is None:
+            return "A Tracker that has not run its model yet"
+        summary = prepared.plan.summary
+        lines = {
+            "data": f"{prepared.probe.size} samples from {self._data.origin}",
+            "model": summary["call"],
+            "layers": summary["layers"],
+            "pooling": summary["pooling"],
+            "reference": f"{self._options.reference} ({summary['inputs']})",
+            "labels": prepared.labels.description,
+        }
+        return "\n".join(f"  {name + ':':<11}{text}" for name, text in lines.items())
+
+    def _open_outputs(self) -> "Outputs | None":
+        if self._outputs is None and self._dirpath is not None and is_first_process():
+            from lightning_geom.reporting.outputs import Outputs  # It loads matplotlib.
+
+            name = self._dirpath.parent.name if self._dirpath.name == "geometry" else self._dirpath.name
+            faults = Faults("Tracker", "nothing")  # A full disk must not end the user's loop.
+            self._outputs = Outputs(name, self._dirpath, self._state, self._wants_report, faults, draws_first=True)
+        return self._outputs
+
+    def _prepare(self) -> _Prepared:
+        if self._prepared is None:
+            self._probe = self._probe or self._data.draw("even")
+            prepared = _Prepared(*plan_measurement(self._runtime, self._probe, self._data, self._options))
+            self._probe = prepared.probe
+            self._faults.note(prepared.plan.notes)
+            prepared.probe.scatter(self._runtime.ranks, own_batches(self._runtime, prepared.plan, prepared.probe))
+            self._prepared = prepared
+        return self._prepared
+
+    def _capture(self, sketch: Sketch | None) -> tuple[dict[str, Tensor], _Prepared, LabelChoice]:
+        prepared, options = self._prepare(), self._options
+        # After a failure the model may have changed shape, so the next measurement plans anew.
+        self._prepared = None
+        rows, columns = capture(self._runtime, prepared.plan, prepared.probe, sketch, options.label_fn, options.seed)
+        self._prepared = prepared
+        if prepared.labels is None:
+            prepared.labels = choose_labels(columns, prepared.plan.label_use, prepared.probe.size)
+            self._faults.note(prepared.labels.notes)
+        return rows, prepared, prepared.labels
+
+    def _check_memory(self, prepared: _Prepared) -> None:
+        size, taps = prepared.probe.size, prepared.plan.taps
+        widths = [stored_width(tap, self._sketch) for tap in taps]
+        rows = size * sum(width * tap.dtype.itemsize for width, tap in zip(widths, taps, strict=True))
+        # Beside the rows: float64 copies of a layer and its reference, and some 24 float64 tables of pairs.
+        work = 8 * (2 * size * max(widths) + 24 * min(size, DENSE_ROWS) ** 2)
+        self._options.check_memory(
+            rows + work, "fewer `layers`, a smaller `probe_size` or `max_features`, or `pooling`"
+        )
+
+    def _snapshot(self, starts: dict[str, Tensor] | None, warns: bool = True) -> Snapshot:
+        """All ranks run the model on their share of the probe, and the first computes the geometry for all."""
+        ranks, options = self._runtime.ranks, self._options
+        self._check_memory(self._prepare())
+        rows, prepared, labels = self._capture(self._sketch)
+        snapshot = Snapshot()
+        notes: list[Note] = []
+        with ranks.together():
+            if ranks.rank == 0:
+                prepared.shared = prepared.shared or Shared.of(next(iter(rows.values())), labels.classes, options.seed)
+                with kept_randomness(self._runtime.device):  # A user's quantity may draw random numbers.
+                    snapshot, notes = evaluate(rows, prepared.plan.taps, options, prepared.shared, starts, self._faults)
+            snapshot, notes = ranks.broadcast((snapshot, notes))
+        self._faults.note(notes if warns else [])
+        snapshot.features_layer = prepared.plan.features
+        return snapshot
+
+    def _record(self, step: int, epoch: int, weights: Weights | None = None) -> Snapshot:
+        """Add a snapshot to the history: of the current weights, or of a copy of earlier ones."""
+        state = self._state
+        with ExitStack() as stack:
+            if weights is not None:
+                stack.enter_context(self._runtime.scratch_weights())
+                load_weights(self._runtime.model, weights)
+            earlier, state.probe_identity = state.probe_identity, self._prepare().probe.identity
+            if earlier not in ("", state.probe_identity):
+                state.start = {}
+                self._faults.report(
+                    "The probe differs from the checkpoint's, so curves may jump and cka_to_start starts again. "
+                    "A fixed `probe` with the same `probe_size` and `seed` avoids this"
+                )
+            snapshot = self._snapshot(state.start)
+        snapshot.step, snapshot.epoch = step, epoch
+        state.history.append(snapshot)
+        return snapshot
+
+    def _record_baseline(self) -> None:
+        runtime = self._runtime
+        with runtime.scratch_weights():
+            with runtime.whole_weights():
+                init_gaussian(runtime.model, seed=self._options.seed)
+            # A random network may well die, which says nothing about the user's.
+            self._state.baseline = self._snapshot(self._state.start, warns=False)

@@ -1,0 +1,44 @@
+"""Finding the model inside the wrappers of a user's own training loop."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_geom.measurement.lightning_module import ModuleRuntime, is_lightning_module
+from lightning_geom.probing.ranks.group import Ranks
+from lightning_geom.probing.ranks.sharding import is_sharded
+from lightning_geom.probing.runtime import Runtime
+
+
+def _compiled_from(model: nn.Module) -> nn.Module:
+    return getattr(model, "_orig_mod", model)
+
+
+def local_runtime(model: nn.Module) -> Runtime:
+    """For work that this process does alone."""
+    return (ModuleRuntime if is_lightning_module(_compiled_from(model)) else Runtime)(model)
+
+
+def loop_runtime(model: nn.Module) -> Runtime:
+    """The ranks share the work if the model is wrapped for it. A bare module may be measured by one rank alone."""
+    precision: Callable[[], AbstractContextManager[Any]] | None = None
+    if type(model).__name__ == "_FabricModule":
+        fabric: Any = model
+        model, precision = fabric._forward_module, fabric._strategy.precision.forward_context
+    wrapper = inner = _compiled_from(model)
+    if isinstance(wrapper, DistributedDataParallel | FullyShardedDataParallel):
+        inner = _compiled_from(wrapper.module)
+    kind = ModuleRuntime if is_lightning_module(inner) else Runtime
+    runtime = kind(inner, wrapper=wrapper, precision=precision)
+    if dist.is_available() and dist.is_initialized() and (wrapper is not inner or is_sharded(wrapper)):
+        runtime.ranks = Ranks(dist.get_rank(), dist.get_world_size(), runtime.device)
+    return runtime
+
+
+def is_first_process() -> bool:
+    return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0

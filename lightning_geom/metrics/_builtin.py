@@ -1,0 +1,122 @@
+"""The package's own quantities. Their order here is their order in every result."""
+
+from typing import Any
+
+from torch import Tensor
+
+from lightning_geom.functional._covering import greedy_cover
+from lightning_geom.functional._neighbours import neighbour_hits
+from lightning_geom.functional._quantities import angle_results, boundary_results, euclidean_results
+from lightning_geom.functional._spectrum import cka, effective_dimension, effective_rank
+from lightning_geom.functional._statistics import Results
+from lightning_geom.functional._tessellation import hamming_results
+from lightning_geom.functional._width import extent, width_quantities
+from lightning_geom.metrics._registry import LayerView, register_quantity
+
+_SIDES = ("farthest_intra", "closest_inter")
+_SPACES = ("euclidean", "angle")
+
+
+def _pair_names(space: str) -> list[str]:
+    return [f"{space}_{kind}{part}" for kind in ("ratio", "difference") for part in ("", "_intra", "_inter")]
+
+
+def _reference(layer: LayerView) -> Any:
+    return layer.reference and layer.reference._geometry
+
+
+@register_quantity(
+    "scale",
+    "euclidean_distortion",
+    *_pair_names("euclidean"),
+    needs=["reference"],
+    logged=["scale", "euclidean_distortion"],
+    axis_labels={"euclidean_distortion": "spread of log distance ratio"},
+    default=True,
+)
+def euclidean_distortion(layer: LayerView) -> Results:
+    return euclidean_results(layer._geometry, _reference(layer))
+
+
+@register_quantity(
+    "angle_distortion",
+    "angle_order",
+    *_pair_names("angle"),
+    needs=["reference"],
+    logged=["angle_ratio", "angle_distortion"],
+    axis_labels={"angle_ratio": "angle / reference angle"},
+    default=True,
+)
+def angle_distortion(layer: LayerView) -> Results:
+    return angle_results(layer._geometry, _reference(layer))
+
+
+@register_quantity(
+    *(f"{side}_{space}{kind}" for side in _SIDES for space in _SPACES for kind in ("", "_ratio", "_difference")),
+    "boundary_margin",
+    needs=["labels"],
+    logged=[
+        *(f"{side}_{kind}" for side in _SIDES for kind in ("euclidean", "euclidean_ratio", "angle_ratio")),
+        "boundary_margin",
+    ],
+    axis_labels={
+        **{f"{side}_euclidean_ratio": "distance / reference distance" for side in _SIDES},
+        "boundary_margin": "closest other / farthest same",
+    },
+    default=True,
+)
+def boundary_distances(layer: LayerView) -> Results:
+    return boundary_results(layer._geometry, _reference(layer))
+
+
+@register_quantity(
+    "mean_width",
+    "mean_width_stderr",
+    "mean_width_normalized",
+    logged=["mean_width", "mean_width_normalized"],
+    axis_labels={"mean_width_normalized": "mean width / RMS radius"},
+    default=True,
+)
+def gaussian_mean_width(layer: LayerView, num_directions: int = 256, seed: int | None = None) -> dict[str, Tensor]:
+    geometry = layer._geometry
+    return width_quantities(extent(geometry.cloud, num_directions, geometry.samples.seed if seed is None else seed))
+
+
+@register_quantity("participation_ratio", axis_labels={"participation_ratio": "effective dimensions"}, default=True)
+def participation_ratio(layer: LayerView) -> Tensor:
+    return effective_dimension(layer._geometry.cloud)
+
+
+@register_quantity(
+    "knn_accuracy", needs=["labels"], axis_labels={"knn_accuracy": "nearest-neighbour accuracy"}, default=True
+)
+def knn_accuracy(layer: LayerView) -> Results:
+    found, classes = Results(), layer._geometry.samples.classes
+    if classes is not None:
+        found.mean("knn_accuracy", neighbour_hits(layer._geometry.cloud, classes))
+    return found
+
+
+@register_quantity(
+    "cka_to_start", needs=["start"], axis_labels={"cka_to_start": "similarity to the start"}, default=True
+)
+def cka_to_start(layer: LayerView) -> Tensor | float:
+    return float("nan") if layer._start is None else cka(layer._geometry.cloud, layer._start)
+
+
+@register_quantity(
+    "hamming_distortion", "cell_count", "cell_diameter", needs=["reference", "exact"], logged=["hamming_distortion"]
+)
+def hamming_distortion(layer: LayerView) -> Results:
+    return hamming_results(layer.rows, _reference(layer))
+
+
+@register_quantity("covering_number")
+def covering_number(layer: LayerView, radius: float = 0.5) -> Tensor:
+    cloud = layer._geometry.cloud
+    return greedy_cover(cloud, radius * float(cloud.radius))
+
+
+@register_quantity("rankme")
+def rank_me(layer: LayerView) -> Tensor:
+    return effective_rank(layer._geometry.cloud)

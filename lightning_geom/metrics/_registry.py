@@ -1,0 +1,138 @@
+"""The one registry of quantities, for the package's own and for users'."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from lightning_geom._errors import ProbeError, unknown
+from lightning_geom.functional._cloud import PointCloud
+from lightning_geom.functional._quantities import Geometry
+from lightning_geom.functional._spectrum import GramOnly
+from lightning_geom.functional._statistics import Results
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_NEEDS = ("reference", "labels", "start", "exact")
+
+
+@dataclass(frozen=True)
+class LayerView:
+    """The N samples at one layer. Each matrix is computed once and shared by all quantities, so do not write to it."""
+
+    _geometry: Geometry
+    reference: "LayerView | None" = None  # The same samples in the reference space. An input has none.
+    _start: PointCloud | GramOnly | None = None
+
+    @property
+    def rows(self) -> Tensor:
+        """N x D, sketched unless the quantity needs `"exact"`."""
+        return self._geometry.cloud.rows
+
+    @property
+    def labels(self) -> Tensor | None:
+        """N integers."""
+        return self._geometry.samples.codes
+
+    @property
+    def gram(self) -> Tensor:
+        """N x N, in float64: the products of the centred rows."""
+        return self._geometry.cloud.gram
+
+    @property
+    def distances(self) -> Tensor:
+        return self._geometry.cloud.matrix("euclidean")
+
+    @property
+    def angles(self) -> Tensor:
+        return self._geometry.cloud.matrix("angle")
+
+    @property
+    def start_gram(self) -> Tensor | None:
+        """`gram` at the first measurement, up to a factor, if the quantity needs `"start"`."""
+        return None if self._start is None else self._start.gram
+
+
+@dataclass(frozen=True)
+class Quantities:
+    """One function of a layer, and the quantities that it gives."""
+
+    title: str
+    function: Callable[..., Any]
+    names: tuple[str, ...]
+    needs: tuple[str, ...] = ()
+    logged: tuple[str, ...] = ()
+    default: bool = False
+    axis_labels: Mapping[str, str] = field(default_factory=dict)
+    is_registered: bool = True  # False for a metric object, which may give other quantities than `names`.
+
+    def shows(self, name: str) -> bool:
+        """Whether figures show a quantity: if it has an axis label, or is logged and was asked for."""
+        return name in self.axis_labels or (name in self.logged and not self.default)
+
+    def evaluate(self, layer: LayerView) -> Results:
+        result = self.function(layer)
+        if isinstance(result, Results):
+            return result
+        values = result if isinstance(result, Mapping) else {self.names[0]: result}
+        scalars = {
+            str(name): v if isinstance(v, Tensor) else torch.tensor(v, dtype=torch.float64)
+            for name, v in values.items()
+        }
+        for name, value in scalars.items():
+            if value.numel() != 1:
+                raise ProbeError(f"It must return scalars, but {name} has shape {tuple(value.shape)}.")
+        return Results({name: value.reshape(()) for name, value in scalars.items()})
+
+
+REGISTRY: dict[str, Quantities] = {}
+
+
+def register_quantity(
+    *names: str,
+    needs: Iterable[str] = (),
+    axis_labels: Mapping[str, str] | None = None,
+    logged: Iterable[str] | None = None,
+    default: bool = False,
+) -> Callable[[F], F]:
+    """Register a function of a `LayerView`, so that `metrics=` accepts each of `names`.
+
+    The function returns a scalar, or a dictionary of them by name.
+
+    Args:
+        names: The quantities that it gives.
+        needs: It is left out where there is no `"reference"` or no `"labels"`. `"start"` gives it `start_gram`, and
+            `"exact"` gives it rows that are never sketched.
+        axis_labels: For figures, by name.
+        logged: Those that loggers get by default. By default, all.
+        default: Whether `metrics="default"` includes it.
+
+    >>> @register_quantity("largest_distance", axis_labels={"largest_distance": "diameter"})
+    ... def largest_distance(layer):
+    ...     return layer.distances.max()
+    """
+    needs = (needs,) if isinstance(needs, str) else tuple(needs)
+    if not names or not all(isinstance(name, str) and name.isidentifier() for name in names):
+        raise ValueError(f'Name the quantities with identifiers, as in `@register_quantity("my_name")`; got {names}.')
+    for need in set(needs) - set(_NEEDS):
+        raise ValueError(unknown("need", need, _NEEDS))
+
+    def register(function: F) -> F:
+        title = function.__name__
+        for name in names:
+            # A notebook's cell may run twice.
+            if name in ("default", "all") or (name in REGISTRY and not _is_redefined(REGISTRY[name], function)):
+                raise ValueError(f"The name {name!r} is taken. Choose another.")
+        shown = names if logged is None else tuple(logged)
+        REGISTRY.update(
+            dict.fromkeys(names, Quantities(title, function, names, needs, shown, default, axis_labels or {}))
+        )
+        return function
+
+    return register
+
+
+def _is_redefined(earlier: Quantities, function: Callable[..., Any]) -> bool:
+    return (earlier.function.__module__, earlier.function.__qualname__) == (function.__module__, function.__qualname__)

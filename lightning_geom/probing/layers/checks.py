@@ -1,0 +1,92 @@
+"""Checking on trial batches that a layer's row depends on its sample alone."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lightning_geom._errors import Note
+from lightning_geom.functional._arithmetic import seeded
+from lightning_geom.probing.layers.masks import Mask, MaskFn
+from lightning_geom.probing.layers.reading import Reader
+from lightning_geom.probing.layers.survey import Survey
+from lightning_geom.probing.layers.taps import Tap
+from lightning_geom.probing.runtime import Runtime
+
+# A row depends on its padding if other padding moves it by this share of the spread between samples.
+_NOTICEABLE = 0.05
+
+
+class _TrialReader(Reader):
+    """Keeps the rows. Given the masks of an earlier pass, it adds noise to the padding of the network's inputs."""
+
+    def __init__(self, survey: Survey, taps: Sequence[Tap], count: int, earlier: dict[Mask, Tensor]) -> None:
+        self.rows: dict[str, Tensor] = {}
+        self._earlier = earlier
+        self._convolves = any(survey.value(tap.place).lineage.channels_first for tap in taps)
+        super().__init__(survey.modules, taps, count, self._keep)
+
+    def _keep(self, tap: Tap, rows: Tensor) -> None:
+        self.rows[tap.name] = rows.to("cpu", torch.float64, copy=True)
+
+    def arranged(self, tap: Tap, tensor: Tensor) -> None:
+        if tap.input is None and tap.mask in self._earlier and tensor.is_floating_point():
+            real = self._earlier[tap.mask].to(tensor.device)
+            padding = ~torch.nn.functional.pad(real, (0, tensor.shape[1] - real.shape[1]))
+            # To a convolution, zeros are the same as the end of the sequence.
+            if self._convolves and not tensor[padding].any():
+                return
+            noise = torch.randn(tensor[padding].shape, generator=seeded("padding")).to(tensor)
+            tensor[padding] += noise * tensor[~padding].std()
+
+
+def _moved_by_padding(runtime: Runtime, survey: Survey, taps: Sequence[Tap], mask_fn: MaskFn | None) -> list[str]:
+    moved: list[str] = []
+    with runtime.ranks.together(), runtime.passes(survey.caller) as run:
+        for trial in reversed(survey.trials):
+            plain = _TrialReader(survey, taps, trial.count, {})
+            run(trial, partial(plain.read, survey.caller, mask_fn), "trial")
+            if runtime.ranks.broadcast(all(bool(real.all()) for real in plain.masks.values())):
+                continue
+            noisy = _TrialReader(survey, taps, trial.count, plain.masks)
+            run(trial, partial(noisy.read, survey.caller, mask_fn), "trial")
+            # A model that finds the padding by its values now finds none.
+            if all(mask in noisy.masks and real.equal(noisy.masks[mask]) for mask, real in plain.masks.items()):
+                for name, rows in plain.rows.items():
+                    spread = (rows - rows.mean(0)).norm() if len(rows) > 1 else rows.norm()
+                    moved += (
+                        [name] if (noisy.rows[name] - rows).norm() > _NOTICEABLE * spread + 1e-3 * rows.norm() else []
+                    )
+            break
+    return runtime.ranks.broadcast(moved)
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def check_rows(
+    runtime: Runtime, survey: Survey, taps: Sequence[Tap], mask_fn: MaskFn | None, is_one_batch: bool
+) -> list[Note]:
+    """Warnings that say what else the numbers depend on. In a probe of one whole batch, that batch is the data."""
+    notes = []
+    if random := [tap.name for tap in taps if survey.response(tap.place).is_random]:
+        notes.append(
+            f"The pass draws random numbers that reach {listed(random)}. They are the same at every measurement, and "
+            "the numbers there depend on them. A `forward_fn` without such draws measures the samples as they are"
+        )
+    mixed = [tap.name for tap in taps if survey.rows(tap.place).mixes_samples]
+    if mixed and not is_one_batch:
+        notes.append(
+            f"A sample's row at {listed(mixed)} depends on the other samples of its batch, and so do the numbers "
+            "there. A `forward_fn` that does not mix samples, or other `layers`, avoid this"
+        )
+    if any(tap.mask for tap in taps):
+        chosen = {tap.name for tap in taps if tap.pooling == "flatten" or callable(tap.pooling)}
+        if padded := [name for name in _moved_by_padding(runtime, survey, taps, mask_fn) if name not in chosen]:
+            notes.append(
+                f"A sample's row at {listed(padded)} depends on its padding. Either the model lets padding reach real "
+                "positions, or these layers have other padding than the mask shows, which `mask_fn` can correct"
+            )
+    return [Note(text) for text in notes]

@@ -1,0 +1,159 @@
+"""Experiments on a trial batch: which entries of each layer move when one sample, or the seed, changes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_geom._errors import is_out_of_memory
+from lightning_geom.functional._arithmetic import seeded
+from lightning_geom.probing.layers.hooks import (
+    Activation,
+    Place,
+    Site,
+    StopPass,
+    Watcher,
+    activations,
+    main_input,
+    unpack,
+)
+from lightning_geom.probing.layers.names import layer_modules
+from lightning_geom.probing.layers.tracing import Trace
+from lightning_geom.probing.runtime import Caller, RunPass, Runtime
+from lightning_geom.probing.samples.batches import Batch, assigns_nodes, primary, sample_axes, select, tensors
+
+Summaries = dict[Place, Tensor]
+
+
+def _summary(activation: Activation) -> Tensor:
+    """A matrix over the two leading axes, in which a change to any entry shows."""
+    tensor = unpack(activation)[0].detach()
+    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    cells = tensor.reshape(*tensor.shape[:2], *[1] * (tensor.ndim < 2), math.prod(tensor.shape[2:]))
+    weights = torch.arange(cells.shape[2], device=cells.device, dtype=torch.float32).mul_(2.4).cos_()
+    return (cells.float() * weights).sum(2).nan_to_num_(0, 0, 0)
+
+
+class _Summariser(Watcher):
+    def __init__(self, model: nn.Module, trace: Trace) -> None:
+        modules = layer_modules(model)
+        super().__init__({site.module: modules[site.module] for site in trace.calls})
+        self._trace, self._last = trace, next(reversed(trace.calls))
+        self.found: Summaries = {}
+
+    def enter(self, site: Site, arguments: dict[str, Any]) -> None:
+        if (tensor := main_input(arguments)) is not None:
+            self.found[Place(site, "input")] = _summary(tensor)
+
+    def leave(self, site: Site, output: Any) -> None:
+        value, found = self._trace.value(Place(site, "output")), activations(output)
+        if value is not None and value.index < len(found):
+            self.found[Place(site, "output")] = _summary(found[value.index])
+        if site == self._last:
+            raise StopPass
+
+
+def _summarise(model: nn.Module, caller: Caller, trace: Trace, batch: Any) -> Summaries:
+    summariser = _Summariser(model, trace)
+    summariser.watch(lambda: caller.run(batch))
+    return summariser.found
+
+
+def _change_entries(tensor: Tensor, rows: Tensor, donor: Tensor | None) -> None:
+    """Give `rows` other values that are as valid as the old ones, and keep their padding."""
+    own = tensor[rows]
+    if tensor.is_floating_point() or tensor.is_complex():
+        tensor[rows] = own * (1 - torch.rand(own.shape, generator=seeded("change")) / 2).to(own)
+    elif donor is not None:
+        padding = tensor.flatten().cpu().long().mode().values.item() if tensor.ndim > 1 else -1
+        tensor[rows] = torch.where((own == padding) | (tensor[donor] == padding), own, tensor[donor])
+
+
+def _change_sample(batch: Any, traces: Sequence[Trace], sample: int) -> None:
+    """Change one sample in place. The batch is that of the last trace."""
+    count, leaves = traces[-1].count, tensors(batch)
+    own = {id(tensor) for tensor in tensors(primary(batch))}
+    graphs = next((tensor for tensor in leaves if assigns_nodes(tensor, count)), None)
+    usable = {number: tensor for number, tensor in enumerate(leaves) if id(tensor) in own and tensor.ndim}
+    # Masks, lengths and labels stay, unless the batch has nothing else.
+    content = {n: t for n, t in usable.items() if t.is_complex() or not ((t == 0) | (t == 1)).all()} or usable
+    content = {n: t for n, t in content.items() if t.ndim > 1 or t.is_floating_point()} or content
+    for number, tensor in content.items():
+        axes = sample_axes([trace.fields[number].shape for trace in traces], [trace.count for trace in traces])
+        if graphs is not None and len(tensor) == len(graphs):
+            _change_entries(tensor.detach(), graphs.to(tensor.device) == sample, None)
+        elif axes:
+            rows = torch.tensor([sample, (sample + 1) % count], device=tensor.device)
+            _change_entries(tensor.detach().movedim(axes[0], 0), rows[:1], rows[1:])
+
+
+@dataclass
+class Response:
+    """How one tensor responded. `changes[sample][axis]` is the squared change at each position of a leading axis."""
+
+    changes: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    is_random: bool = False
+
+
+def _differs(before: Tensor, after: Tensor | None, dtype: torch.dtype) -> bool:
+    """Whether two summaries differ by more than rounding, which is not always the same on a GPU."""
+    if after is None or after.shape != before.shape:
+        return True
+    tolerance = max(1e-3, 4 * torch.finfo(dtype).eps)
+    return bool((after - before).double().norm() > tolerance * before.double().norm())
+
+
+def _responses(
+    trace: Trace, base: Summaries, reseeded: Summaries, changed: dict[int, Summaries]
+) -> dict[Place, Response]:
+    responses = {}
+    for place, summary in base.items():
+        if (value := trace.value(place)) is None:
+            continue
+        response = responses[place] = Response(is_random=_differs(summary, reseeded.get(place), value.dtype))
+        rounding = 0.0 if response.is_random else float((reseeded[place] - summary).double().square().sum())
+        for sample, summaries in changed.items():
+            if place in summaries and summaries[place].shape == summary.shape:
+                change = (summaries[place] - summary).cpu().double().square_()
+                if change.sum() > max(100 * rounding, 1e-12 * float(summary.double().square().sum())):
+                    response.changes[sample] = change.sum(1), change.sum(0)
+    return responses
+
+
+def respond(
+    runtime: Runtime, run: RunPass, caller: Caller, trial: Batch, traces: Sequence[Trace]
+) -> dict[Place, Response]:
+    """The response of every tensor in the last trace, whose batch is `trial`. It is the same on every rank."""
+    summarise = partial(_summarise, runtime.model, caller, traces[-1])
+
+    def with_change(sample: int, batch: Any) -> Summaries:
+        _change_sample(batch, traces, sample)
+        return summarise(batch)
+
+    base, reseeded = run(trial, summarise, "trial"), run(trial, summarise, "another seed")
+    changed = {}
+    for sample in sorted({0, trial.count // 2, trial.count - 1}):
+        try:
+            with runtime.ranks.together():
+                changed[sample] = run(trial, partial(with_change, sample), "trial")
+        except Exception as error:  # The model may reject the changed sample, which only leaves less evidence.
+            if is_out_of_memory(error):
+                raise
+    return runtime.ranks.broadcast(_responses(traces[-1], base, reseeded, changed))
+
+
+def agree_on_copies(runtime: Runtime, trial: Batch, ways: Sequence[tuple[Caller, Trace]]) -> bool:
+    """Whether two ways to run the model end alike on copies of one sample, which no mixing of samples can change."""
+    copies = Batch(select(trial.load(), trial.count, [0] * trial.count), trial.count, transferred=trial.transferred)
+    results = []
+    for caller, trace in ways:
+        with runtime.ranks.together(), runtime.passes(caller) as run:
+            results.append(run(copies, partial(_summarise, runtime.model, caller, trace), "trial"))
+    first, second = results
+    shared = [(place, value) for place in first if place in second and (value := ways[0][1].value(place))]
+    alike = bool(shared) and not any(_differs(first[place], second[place], value.dtype) for place, value in shared)
+    return runtime.ranks.broadcast(alike)

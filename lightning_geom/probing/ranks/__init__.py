@@ -1,0 +1,1 @@
+"""Exchanges between processes, and passes through sharded models."""

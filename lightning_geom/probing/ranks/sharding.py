@@ -1,0 +1,93 @@
+"""Forward passes through FSDP and FSDP2 models that survive a failure on one rank."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+
+from lightning_geom.probing.state.guard import overridden
+
+T = TypeVar("T")
+
+
+def is_sharded(wrapper: nn.Module) -> bool:
+    return any(isinstance(module, FSDPModule | FullyShardedDataParallel) for module in wrapper.modules())
+
+
+def uses_tensor_parallelism(model: nn.Module) -> bool:
+    for parameter in model.parameters():
+        mesh = getattr(parameter, "device_mesh", None)
+        if mesh is not None and mesh.size() > 1:
+            split_twice = mesh.ndim > 1 and sum(not place.is_replicate() for place in parameter.placements) > 1  # type: ignore[attr-defined]
+            if split_twice or not is_sharded(model):
+                return True
+    return False
+
+
+def prepare(wrapper: nn.Module) -> None:
+    if isinstance(wrapper, FullyShardedDataParallel):
+        # FSDP casts buffers on first use, which must reach the real ones and not our copies.
+        wrapper.check_is_root()
+
+
+@contextmanager
+def whole_parameters(wrapper: nn.Module) -> Iterator[None]:
+    with ExitStack() as stack:
+        if isinstance(wrapper, FullyShardedDataParallel):
+            stack.enter_context(FullyShardedDataParallel.summon_full_params(wrapper))
+        yield
+
+
+def run_sharded(wrapper: nn.Module, model: nn.Module, forward: Callable[[], T], agree: Callable[[], None]) -> T:
+    """Run `forward`, with `agree()` before each unit gathers its weights.
+
+    A failed rank answers the others' next `agree()` and never leaves them waiting in a gather. An error is
+    held back until the unit in which it arose has finished, so that FSDP's state stays clean.
+    """
+    held: list[BaseException] = []
+
+    def holding(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return function(*args, **kwargs)
+            except BaseException as error:
+                held.append(error)
+                return None
+
+        return call
+
+    def release(*_: Any) -> None:
+        if held:
+            raise held.pop()
+
+    with ExitStack() as stack:
+        for unit in wrapper.modules():
+            if isinstance(unit, FSDPModule):
+                # Without a backward pass, the outermost units would keep their whole weights.
+                stack.callback(unit.reshard)
+                stack.enter_context(overridden(unit, forward=holding(unit.forward)))
+            elif isinstance(unit, FullyShardedDataParallel) and unit is not wrapper:
+                # The hooks of the wrapped module run inside the unit too.
+                stack.enter_context(overridden(unit.module, _call_impl=holding(unit.module._call_impl)))
+            else:
+                continue
+            stack.enter_context(unit.register_forward_pre_hook(lambda *_: agree(), prepend=True))
+            stack.enter_context(unit.register_forward_hook(release))
+        if not isinstance(wrapper, FullyShardedDataParallel):
+            return forward()
+
+        # Only the root wrapper's own forward gathers the root's weights, so `forward` runs in place of the model's.
+        results: list[T] = []
+        original = model._call_impl
+
+        def redirected(_: None) -> None:
+            with overridden(model, _call_impl=original):
+                results.append(forward())
+
+        stack.enter_context(overridden(model, _call_impl=holding(redirected)))
+        agree()
+        wrapper(None)
+        release()
+        return results[0]

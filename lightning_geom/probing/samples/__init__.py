@@ -1,0 +1,1 @@
+"""Drawing samples from the user's data, and looking into batches."""

@@ -1,0 +1,249 @@
+"""Reading chosen samples from a batch, Dataset or DataLoader without advancing anything of the user's."""
+
+import copy
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import data as torch_data
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from lightning_geom._errors import ProbeError
+from lightning_geom.functional._labels import class_labels
+from lightning_geom.probing.samples.batches import Batch, count_collated, count_samples, host_copy, primary, tensors
+from lightning_geom.probing.state.randomness import kept_randomness, reseed
+
+DEFAULT_BATCH_SIZE = 64
+_MAX_BATCH_SIZE = 256
+_CPU = torch.device("cpu")
+_WHOLE_SET = (
+    torch_data.SequentialSampler,
+    torch_data.RandomSampler,
+    torch_data.WeightedRandomSampler,
+    torch_data.DistributedSampler,
+)
+
+
+def split_evenly(indices: Sequence[Any], size: int) -> list[list[Any]]:
+    """Equal parts of at most `size`. A lone last sample would break models that call `squeeze()`."""
+    parts = -(-len(indices) // size)
+    return [list(indices[len(indices) * k // parts : len(indices) * (k + 1) // parts]) for k in range(parts)]
+
+
+class BatchSource:
+    """Samples given as one batch, such as `(x, y)`."""
+
+    batch_size = loader_batch_size = DEFAULT_BATCH_SIZE
+    ready_batched = False
+
+    def __init__(self, batch: Any) -> None:
+        self.batch = batch
+        self.indices: Sequence[Any] = range(count_samples(batch))
+
+    def read(self, groups: list[list[Any]]) -> Generator[Batch, None, None]:
+        return (Batch(self.batch, len(rows), rows, len(self.indices)) for rows in groups)
+
+    def known_labels(self) -> list[Any] | None:
+        return None
+
+    def class_names(self) -> Sequence[str]:
+        return ()
+
+
+class _Fetch(Dataset[Batch]):
+    """Item k is the collated batch of group k. Each sample has its own seed, so batching changes nothing."""
+
+    def __init__(self, source: "LoaderSource", groups: list[list[Any]]) -> None:
+        self.dataset, self.collate = source.loader.dataset, source.loader.collate_fn
+        self.groups, self.seed = groups, source.seed
+        self.ready_batched, self.takes_lists = source.ready_batched, source.takes_lists
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def _item(self, index: Any) -> Any:
+        reseed(_CPU, "sample", self.seed, index)
+        return self.dataset[index]
+
+    def _items(self, group: list[Any]) -> Any:
+        if self.takes_lists:
+            return self._item(group)
+        if not hasattr(self.dataset, "__getitems__"):
+            return [self._item(index) for index in group]
+        items = []
+        for index in group:
+            reseed(_CPU, "sample", self.seed, index)
+            found = self.dataset.__getitems__([index])
+            if not isinstance(found, list):  # It collates by itself.
+                return self.dataset.__getitems__(group)
+            items += found
+        return items
+
+    def __getitem__(self, number: int) -> Batch:
+        group = self.groups[number]
+        if self.ready_batched:
+            batch = self.collate(self._item(group[0]))
+            return Batch(batch, count_samples(batch))
+        batch = self.collate(self._items(group))
+        return Batch(batch, count_collated(batch, len(group)))
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _sampler_items(sampler: Any, dataset: Any) -> Iterable[Any]:
+    # Lightning shards a custom sampler by wrapping it as the data set of a distributed one.
+    sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
+    if type(sampler) in _WHOLE_SET or type(sampler).__name__ == "UnrepeatedDistributedSampler":
+        return range(len(getattr(sampler, "data_source", getattr(sampler, "dataset", dataset))))
+    if isinstance(sampler, torch_data.SubsetRandomSampler):
+        return sampler.indices
+    if type(sampler) is torch_data.BatchSampler:
+        return _sampler_items(sampler.sampler, dataset)
+    # A copy keeps its epoch counter still. The bound is for samplers that never end.
+    private = copy.deepcopy(sampler, {id(dataset): dataset})
+    bound = len(dataset) if hasattr(dataset, "__len__") else len(sampler)
+    return (item for item, _ in zip(private, range(bound), strict=False))
+
+
+class LoaderSource:
+    """The samples that a map-style DataLoader would give, read by index through a private loader."""
+
+    def __init__(self, loader: DataLoader[Any], seed: int) -> None:
+        self.loader, self.seed = loader, seed
+        sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        with kept_randomness(_CPU, loader):
+            reseed(_CPU, "sampler", seed)
+            items = _sampler_items(sampler, loader.dataset)
+            longest = 0
+            if not isinstance(items, range):
+                plain = [item.tolist() if hasattr(item, "tolist") else item for item in items]
+                longest = max((len(item) for item in plain if isinstance(item, list)), default=0)
+                flat = (index for item in plain for index in (item if isinstance(item, list) else [item]))
+                items = sorted({index.tolist() if hasattr(index, "tolist") else index for index in flat})
+        self.indices: Sequence[Any] = items
+        size = loader.batch_size or getattr(sampler, "batch_size", None) or longest
+        self.takes_lists = loader.batch_sampler is None and bool(size)
+        self.ready_batched = not size
+        self.loader_batch_size = size or 1
+        self.batch_size = min(self.loader_batch_size, _MAX_BATCH_SIZE)
+
+    def read(self, groups: list[list[Any]]) -> Generator[Batch, None, None]:
+        # Where the user loads in workers, so do we: a file that a data set opens lazily must not be open at a fork.
+        workers = self.loader.num_workers
+        with kept_randomness(_CPU, self.loader):
+            private = DataLoader(
+                _Fetch(self, groups),
+                batch_size=None,
+                collate_fn=_unchanged,
+                num_workers=min(workers, len(groups)),
+                worker_init_fn=self._start_worker if workers else None,
+                multiprocessing_context=self.loader.multiprocessing_context if groups else None,
+                generator=torch.Generator(),
+            )
+            for batch in private:
+                yield Batch(batch.load(), batch.count)
+
+    def _start_worker(self, worker: int) -> None:
+        info: Any = torch_data.get_worker_info()
+        # The user's code expects to find its own data set here.
+        object.__setattr__(info, "dataset", info.dataset.dataset)
+        if self.loader.worker_init_fn is not None:
+            self.loader.worker_init_fn(worker)
+
+    def known_labels(self) -> list[Any] | None:
+        """The labels of the whole data set, where it lists them as torchvision's do."""
+        return _listed_labels(self.loader.dataset)
+
+    def class_names(self) -> Sequence[str]:
+        """Names by class number, where the data set lists them as torchvision's do."""
+        dataset = self.loader.dataset
+        while isinstance(dataset, torch_data.Subset):
+            dataset = dataset.dataset
+        names = getattr(dataset, "classes", ())
+        return names if isinstance(names, list | tuple) else ()
+
+
+def _listed_labels(dataset: Any) -> list[Any] | None:
+    if isinstance(dataset, torch_data.Subset):
+        labels = _listed_labels(dataset.dataset)
+        return None if labels is None else [labels[index] for index in dataset.indices]
+    labels = class_labels(getattr(dataset, "targets", None))
+    return labels if labels and len(labels) == len(dataset) else None
+
+
+@dataclass
+class Combined:
+    """Loaders whose batches reach the step together. `join` builds that batch from one of each."""
+
+    loaders: list[DataLoader[Any]]
+    join: Callable[[list[Any]], Any]
+
+
+class CombinedSource(LoaderSource):
+    """The first loader's samples, each batch of them beside as many samples of the other loaders."""
+
+    def __init__(self, combined: Combined, seed: int) -> None:
+        super().__init__(combined.loaders[0], seed)
+        self._others, self._join = [LoaderSource(loader, seed) for loader in combined.loaders[1:]], combined.join
+
+    def read(self, groups: list[list[Any]]) -> Generator[Batch, None, None]:
+        companions = []
+        for other in self._others:
+            cycled = [[other.indices[k % len(other.indices)] for k in range(len(group))] for group in groups]
+            companions.append(list(other.read(cycled)))
+        for first, *rest in zip(list(super().read(groups)), *companions, strict=True):
+            yield Batch(self._join([batch.data for batch in (first, *rest)]), first.count)
+
+
+Source = BatchSource | LoaderSource
+
+
+def is_stream(data: Any) -> bool:
+    """Whether `data` can only be read front to back."""
+    if isinstance(data, DataLoader):
+        return isinstance(data.dataset, IterableDataset)
+    return isinstance(data, IterableDataset | Iterator)
+
+
+def _is_batch(data: Any) -> bool:
+    holds_items = hasattr(data, "__getitem__") and not callable(data)
+    return isinstance(data, Tensor | Mapping | list | tuple) or (not holds_items and not isinstance(data, Dataset))
+
+
+def check_data(data: Any, name: str) -> None:
+    """Refuse what cannot be a probe, without reading any of it."""
+    if isinstance(data, DataLoader | Dataset | Combined) or is_stream(data):
+        return
+    if isinstance(data, list) and len(data) > 1 and primary(data) is not data:
+        raise ProbeError("A list may hold samples or batches. Wrap samples in a DataLoader, and batches in `iter()`.")
+    is_column = isinstance(data, list | tuple) and len(data) > 0
+    is_empty_batch = _is_batch(data) and not tensors(data) and not is_column
+    if is_empty_batch or isinstance(data, str | bytes):
+        found = repr(data) if isinstance(data, str) else type(data).__name__
+        raise TypeError(f"{name} must be a batch of tensors such as `(x, y)`, a Dataset or a DataLoader, got {found}.")
+    if _is_batch(data):
+        count_samples(data)
+
+
+def open_source(data: Any, seed: int) -> Source:
+    if isinstance(data, Combined):
+        return CombinedSource(data, seed)
+    if isinstance(data, DataLoader):
+        return LoaderSource(data, seed)
+    return BatchSource(data) if _is_batch(data) else LoaderSource(DataLoader(data, DEFAULT_BATCH_SIZE), seed)
+
+
+def read_stream(data: Any, seed: int) -> Generator[Batch, None, None]:
+    """Batches from a stream that the user handed to us, and not to a Trainer."""
+    with kept_randomness(_CPU, data):
+        reseed(_CPU, "stream", seed)
+        if isinstance(data, DataLoader):
+            data = DataLoader(data.dataset, data.batch_size, collate_fn=data.collate_fn, num_workers=data.num_workers)
+        elif isinstance(data, IterableDataset):
+            data = DataLoader(data, DEFAULT_BATCH_SIZE)
+        for batch in data:
+            yield Batch(host_copy(batch), count_samples(batch))

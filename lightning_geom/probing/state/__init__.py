@@ -1,0 +1,1 @@
+"""Leaving the user's model and random generators as they were."""

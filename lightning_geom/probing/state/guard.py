@@ -1,0 +1,99 @@
+"""Running a model in evaluation mode and leaving no trace of it."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from lightning_geom._errors import ProbeError
+from lightning_geom.probing.state.journal import Journal
+from lightning_geom.probing.state.randomness import kept_randomness
+from lightning_geom.probing.state.saved import SavedState
+
+# Buffers and tensor attributes up to this size are copied outright: BatchNorm's writes are hidden from the journal,
+# and a metric's state from inference mode cannot be written at all.
+_COPIED_ELEMENTS = 1 << 20
+
+
+def unbuilt_modules(model: nn.Module) -> list[nn.Module]:
+    return [m for m in model.modules() if isinstance(m, LazyModuleMixin) and m.has_uninitialized_params()]
+
+
+def _refuse_to_build(module: nn.Module, _: Any) -> None:
+    raise ProbeError(
+        f"A {type(module).__name__} has no weights yet, and building it here would change them. "
+        "Run one batch through the model first."
+    )
+
+
+@contextmanager
+def overridden(owner: Any, **attributes: Any) -> Iterator[None]:
+    """Shadow methods on one instance for a while."""
+    own = vars(owner)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            own.pop(name, None)
+        own.update(before)
+
+
+def is_copied(tensor: Any) -> bool:
+    """Whether `undisturbed` puts a copy in the place of this buffer or attribute."""
+    return type(tensor) is Tensor and not tensor.requires_grad and tensor.numel() <= _COPIED_ELEMENTS
+
+
+def _use_copies(stack: ExitStack, tensors: dict[str, Any], copies: dict[int, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        if is_copied(tensor):
+            if id(tensor) not in copies:
+                copies[id(tensor)] = tensor.clone()
+            stack.callback(tensors.__setitem__, name, tensor)
+            tensors[name] = copies[id(tensor)]
+
+
+def _set_evaluation_mode(stack: ExitStack, model: nn.Module, journal: Journal) -> None:
+    modules = list(model.modules())
+    for module in modules:
+        # Not `train()`, which would unfreeze frozen layers.
+        stack.callback(setattr, module, "training", module.training)
+    with journal:
+        if any(type(module).train is not nn.Module.train for module in modules):
+            model.train()  # An override may drop here what it cached of earlier weights.
+        model.eval()
+
+
+@contextmanager
+def undisturbed(model: nn.Module, device: torch.device, sharded: bool) -> Iterator[None]:
+    """Inside, the model is in evaluation mode. On leaving, it is as it was."""
+    with ExitStack() as stack:
+        stack.enter_context(kept_randomness(device))
+        # Tensors that a module caches in inference mode would crash the next backward pass.
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        if "torch._dynamo" in sys.modules:
+            # Compiled code skips new hooks, and compiling for the probe changes the kernels that training gets.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        # The attention fast path skips submodules and hands out nested tensors.
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+
+        journal = stack.enter_context(SavedState(model, sharded).restored())
+        copies: dict[int, Tensor] = {}
+        for module in model.modules():
+            _use_copies(stack, module._buffers, copies)
+            if not sharded:
+                _use_copies(stack, vars(module), copies)
+        for parameter in () if sharded else model.parameters():
+            stack.callback(setattr, parameter, "grad", parameter.grad)
+            parameter.grad = None
+        _set_evaluation_mode(stack, model, journal)
+        for module in unbuilt_modules(model):
+            stack.enter_context(module.register_forward_pre_hook(_refuse_to_build, prepend=True))
+        yield

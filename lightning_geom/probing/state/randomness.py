@@ -1,0 +1,85 @@
+"""Running a user's code without moving any random generator that training reads."""
+
+import inspect
+import random
+import types
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_geom.functional._arithmetic import seeded
+
+GENERATORS = (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)
+_SEARCH_DEPTH = 6
+_SEARCH_WIDTH = 256
+
+
+def _device_generators(device: torch.device) -> list[torch.Generator]:
+    if device.type == "cuda":
+        index = torch.cuda.current_device() if device.index is None else device.index
+        return [torch.default_generator, torch.cuda.default_generators[index]]
+    return [torch.default_generator]
+
+
+def keep_generator(stack: ExitStack, value: Any) -> bool:
+    """If `value` is a random generator, have `stack` restore it."""
+    if isinstance(value, torch.Generator | np.random.RandomState):
+        stack.callback(value.set_state, value.get_state())  # type: ignore[arg-type]
+    elif isinstance(value, np.random.Generator):
+        stack.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
+    elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        stack.callback(value.setstate, value.getstate())
+    else:
+        return False
+    return True
+
+
+def _keep_own_generators(stack: ExitStack, owners: list[Any]) -> None:
+    seen: set[int] = set()
+    for _ in range(_SEARCH_DEPTH):
+        inner: list[Any] = []
+        for owner in owners:
+            if id(owner) in seen or isinstance(owner, type | types.ModuleType) or keep_generator(stack, owner):
+                continue
+            seen.add(id(owner))
+            if isinstance(owner, list | tuple | dict):
+                if len(owner) <= _SEARCH_WIDTH:
+                    inner += owner.values() if isinstance(owner, dict) else owner
+            elif isinstance(owner, types.MethodType):
+                inner.append(owner.__self__)
+            elif isinstance(owner, partial):
+                inner += [owner.func, *owner.args, *owner.keywords.values()]
+            elif isinstance(owner, types.FunctionType):
+                with suppress(ValueError):  # A variable of the closure has no value yet.
+                    found = inspect.getclosurevars(owner)
+                    inner += [*found.nonlocals.values(), *found.globals.values()]
+            else:
+                inner += getattr(owner, "__dict__", {}).values()
+        owners = inner
+
+
+@contextmanager
+def kept_randomness(device: torch.device, *owners: Any) -> Iterator[None]:
+    """Restore the global generators, and those that `owners` hold, also after an exception."""
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        for generator in _device_generators(device):
+            keep_generator(stack, generator)
+        if device.type == "mps":
+            stack.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+        _keep_own_generators(stack, list(owners))
+        yield
+
+
+def reseed(device: torch.device, *key: object) -> None:
+    """Make the global generators depend on `key` alone. Use inside `kept_randomness`."""
+    seed = seeded(*key).initial_seed()
+    random.seed(seed)
+    np.random.seed(seed)
+    for generator in _device_generators(device):
+        generator.manual_seed(seed)

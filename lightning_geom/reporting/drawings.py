@@ -1,0 +1,110 @@
+"""The figures of a report, each with a sentence on how to read it."""
+
+from dataclasses import dataclass, replace
+from os import PathLike
+from typing import Any
+
+import matplotlib as mpl
+from matplotlib.figure import Figure
+
+from lightning_geom._errors import unknown
+from lightning_geom.measurement.snapshot import Snapshot
+from lightning_geom.reporting import depth_figures, pair_figures
+from lightning_geom.reporting.canvas import STYLE
+from lightning_geom.reporting.stored import Run, load_run
+from lightning_geom.reporting.tables import layers_of
+
+_CAPTIONS = {
+    "depth_profiles": (
+        "Depth profiles",
+        "Each panel follows one quantity from the input to the last layer. The gap between the start and the latest "
+        "line is what training did. On a ratio, 1 means unchanged from the reference.",
+    ),
+    "heat_maps": (
+        "Layers over time",
+        "Layers run down and measurements run right. A row whose colour keeps changing is still learning; a fall of "
+        "participation_ratio towards 1 is a collapse. Grey cells are undefined.",
+    ),
+    "angles": (
+        "Angles, before and after",
+        "Lines are the mean angle of pairs at the layer, and bands one standard deviation. Below the diagonal, angles "
+        "shrink. The black curve is exact only for wide, dense, bias-free Gaussian layers; for other layers it is a "
+        "guide.",
+    ),
+    "boundary_histograms": (
+        "Boundary points",
+        "Each sample's distance to its closest other-class and farthest same-class sample, against the same in the "
+        "reference, with the layer's gain divided out (Figures 6 and 7 of the paper). Classes separate when the top "
+        "row moves right relative to the bottom row.",
+    ),
+    "pair_histograms": (
+        "Random pairs",
+        "The same comparison for ordinary pairs (Figures 8 and 9 of the paper). If distance ratios stay near 1 while "
+        "the boundary points move, training worked mostly on the boundary.",
+    ),
+    "mean_width": (
+        "Mean width by depth",
+        "The width of the data in a random direction. The raw width mostly follows the layer's gain; the normalised "
+        "one grows with the number of directions that the data fills. Compare only at equal probe size.",
+    ),
+}
+
+
+@dataclass
+class Drawing:
+    name: str
+    title: str
+    caption: str
+    figure: Figure
+
+
+def as_runs(sources: tuple[Any, ...]) -> list[Run]:
+    if not sources:
+        raise TypeError("Give at least one run: a folder, a `Run`, a `GeometryMonitor`, a `Tracker` or a `Snapshot`.")
+    runs = []
+    for source in sources:
+        if isinstance(source, str | PathLike):
+            source = load_run(source)
+        elif isinstance(source, Snapshot):
+            source = Run("snapshot", [source])
+        runs.append(source if isinstance(source, Run) else Run("run", source.history, source.baseline))
+    names = [run.name for run in runs]
+    return [
+        replace(run, name=f"{run.name} #{k}") if names.count(run.name) > 1 else run for k, run in enumerate(runs, 1)
+    ]
+
+
+def draw_figures(runs: list[Run], layer: str | None = None) -> list[Drawing]:
+    runs = [run for run in runs if run.history]
+    if layer is not None and layer not in layers_of(runs):
+        raise ValueError(unknown("layer", layer, layers_of(runs)))
+    if not runs:
+        return []
+    with mpl.rc_context(STYLE):
+        drawn = [
+            ("depth_profiles", "", depth_figures.depth_profiles(runs)),
+            *(("heat_maps", run.name * (len(runs) > 1), depth_figures.heat_maps(run)) for run in runs),
+            ("angles", "", pair_figures.angle_maps(runs)),
+            ("boundary_histograms", "", pair_figures.histograms(runs, layer, pair_figures.BOUNDARY_PANELS)),
+            (
+                "pair_histograms",
+                "",
+                pair_figures.histograms(runs, layer, pair_figures.PAIR_PANELS)
+                or pair_figures.histograms(runs, layer, pair_figures.UNLABELLED_PANELS),
+            ),
+            ("mean_width", "", depth_figures.mean_width(runs)),
+        ]
+    return [
+        Drawing(f"{kind}/{of}".rstrip("/"), _CAPTIONS[kind][0] + f": {of}" * bool(of), _CAPTIONS[kind][1], figure)
+        for kind, of, figure in drawn
+        if figure is not None
+    ]
+
+
+def figures(*runs: Any, layer: str | None = None) -> dict[str, Figure]:
+    """The report's figures by name, for one run or several overlaid.
+
+    A run is a stored run's folder, a `Run`, a `GeometryMonitor`, a `Tracker` or a single `Snapshot`. The histograms
+    show `layer`, by default the features that the head reads. Figures with nothing to show are absent.
+    """
+    return {drawing.name: drawing.figure for drawing in draw_figures(as_runs(runs), layer)}

@@ -1,0 +1,93 @@
+"""Where one probe's results go on the first rank: its folder and the loggers."""
+
+import math
+import time
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+from lightning_geom.measurement.faults import Faults
+from lightning_geom.measurement.keys import Keys
+from lightning_geom.measurement.state import State
+from lightning_geom.reporting.drawings import draw_figures
+from lightning_geom.reporting.html import write_page
+from lightning_geom.reporting.sinks import Sink
+from lightning_geom.reporting.stored import REPORT, Run, RunWriter, read_hardest
+
+_REPORT_SECONDS = 15 * 60
+
+
+@dataclass
+class Loggers:
+    sinks: Sequence[Sink]
+    keys: Keys
+
+
+class Outputs:
+    """Each destination is tried by itself, so one that fails does not stop the others. `step` is the loggers' own."""
+
+    def __init__(
+        self,
+        name: str,
+        folder: Path | None,
+        state: State,
+        report: bool,
+        faults: Faults,
+        loggers: Loggers | None = None,
+        draws_first: bool = False,
+    ) -> None:
+        """`state` is the run so far: what a resumed run keeps of the folder."""
+        self._name, self._report, self._tolerating = name, report, faults.tolerating
+        self._writer = None if folder is None else RunWriter(folder, state.run_id, len(state.history))
+        self._loggers = loggers or Loggers((), Keys("default", []))
+        self._drawn_at, self._drawings = -math.inf if draws_first else time.monotonic(), 0
+
+    def _run(self, state: State) -> Run:
+        return Run(self._name, state.history, state.baseline)
+
+    def _writing(self) -> AbstractContextManager[None]:
+        return self._tolerating(f"Writing to {self._writer and self._writer.folder}")
+
+    def _logging(self, sink: Sink) -> AbstractContextManager[None]:
+        return self._tolerating(f"Logging to {type(sink.logger).__name__}")
+
+    def store(self, state: State) -> None:
+        if self._writer is not None:
+            with self._writing():
+                self._writer.write(self._run(state))
+
+    def measurement(self, state: State, step: int = 0) -> None:
+        self.store(state)
+        snapshot = state.history[-1]
+        for sink in self._loggers.sinks:
+            with self._logging(sink):
+                sink.measurement(self._loggers.keys.scalars(snapshot, True) | {"epoch": snapshot.epoch}, snapshot, step)
+        if time.monotonic() - self._drawn_at > _REPORT_SECONDS:
+            self._drawings += 1
+            # Loggers keep every version, so they get drawings 1, 2, 4, 8 and so on.
+            self.overview(state, step, to_loggers=self._drawings.bit_count() == 1)
+
+    def baseline(self, state: State, step: int) -> None:
+        self.store(state)
+        for sink in self._loggers.sinks if state.baseline else ():
+            with self._logging(sink):
+                sink.baseline(self._loggers.keys.scalars(state.baseline, True, f"{sink.section}_random/"), step)  # type: ignore[arg-type]
+
+    def overview(self, state: State, step: int = 0, to_loggers: bool = True, force: bool = False) -> None:
+        """The report, and the loggers' figures and tables."""
+        self._drawn_at = time.monotonic()
+        run, sinks = self._run(state), [sink for sink in self._loggers.sinks if sink.draws and to_loggers]
+        if not run.history or not (self._report or force) or not (sinks or self._writer):
+            return
+        drawn = []
+        with self._tolerating("Drawing the figures"):
+            drawn = draw_figures([run])
+        if self._writer is not None:
+            with self._writing():
+                self._writer.write(run)
+                run.hardest = read_hardest(self._writer.folder)
+                write_page(self._writer.folder / REPORT, [run], drawn)
+        for sink in sinks:
+            with self._logging(sink):
+                sink.overview(run, drawn, self._loggers.keys.scalars(run.history[-1], True), step)

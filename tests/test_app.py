@@ -1,29 +1,38 @@
 """The Hydra application, through its entry point in this process."""
 
+import csv
+import itertools
 import logging
 import os
 import re
 import sys
+from argparse import Namespace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from omegaconf import OmegaConf
+from PIL import Image
 
-from lightning_geom.experiments import cli, loggers, models
+from lightning_geom.experiments import app, cli, initialisation, loggers, models
 from lightning_geom.reporting import load_run
+from lightning_geom.reporting.drawings import as_runs
+from tests import models as m
 from tests.reference import assert_same_scalars
+from tests.test_data import save
 from tests.test_monitor import steps
 from tests.wandb_file import offline_runs
 
-QUICK = ["data.download=false", "callbacks.geometry.report=false", "trainer.enable_progress_bar=false"]
+QUICK = ["callbacks.geometry.report=false", "trainer.enable_progress_bar=false"]
 
 
 @pytest.fixture
 def train(monkeypatch):
-    def run(command, folder="out", logger="csv", limit=40):
+    def run(command, folder="out", logger="csv", limit=40, builtin_data=True):
         flags, words = ([word for word in command.split() if word.startswith("-") == flag] for flag in (True, False))
-        common = [f"logger={logger}", f"hydra.run.dir={folder}", f"hydra.sweep.dir={folder}", f"data.limit={limit}"]
+        common = [f"logger={logger}", f"hydra.run.dir={folder}", f"hydra.sweep.dir={folder}"]
+        common += ["data.download=false", f"data.limit={limit}"] if builtin_data else []
         monkeypatch.setattr(
             sys, "argv", ["train.py", *flags, *QUICK, *common, "model.epochs=1", "trainer.accelerator=cpu", *words]
         )
@@ -137,6 +146,84 @@ def test_mistakes_end_in_one_message(train, command, message):
     torch.save({"model.linear1.weight": torch.zeros(1), "model.x": torch.zeros(1)}, "other.pt")
     with pytest.raises(SystemExit, match=f"(?s)^error: .*{message}"):
         train(command)
+
+
+def test_checkpoints_as_people_save_them():
+    saved, model = models.mlp((8,), 3, [4]), models.mlp((8,), 3, [4])
+    state = saved.state_dict()
+    prefixed = {f"{prefix}.{key}": v * (prefix == "model") for prefix in ("ema", "model") for key, v in state.items()}
+    for content in (
+        {"epoch": 3, "model_state_dict": state, "best": np.float64(0.9)},
+        {"model": state, "args": Namespace(root=Path("data"))},
+        {key.replace("linear1.", "linear1._orig_mod."): value for key, value in state.items()},
+        {"state_dict": prefixed | {"criterion.weight": torch.ones(3)}},
+    ):
+        torch.save(content, "saved.pt")
+        initialisation.he(model)
+        initialisation.checkpoint(model, "saved.pt")
+        assert model.head.weight.equal(saved.head.weight) and model.linear1.weight.equal(saved.linear1.weight)
+    torch.save({"state_dict": state, "code": os.getcwd}, "saved.pt")
+    with pytest.raises(ValueError, match="more than tensors and plain values"):
+        initialisation.checkpoint(model, "saved.pt")
+
+
+def test_the_scan_of_an_image_folder_names_files_and_classes(train):
+    for split, name, number in itertools.product(("train", "val"), ("=cat", "dog"), range(6)):
+        save(f"set/{split}/{name}/{number}.png", Image.effect_noise((8, 8), 40))
+    folder = train("data=image_folder data.root=set callbacks=scan +callbacks.scan.report=false", limit=10)
+    with (folder / "geometry/boundary_points.csv").open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert len(rows) == 10 and {row["class"] for row in rows} == {"'=cat", "dog"}
+    for row, side in itertools.product(rows, ("", "closest_inter_")):
+        assert row[f"{side}file"].startswith(f"train/{['=cat', 'dog'][int(row[f'{side}label'])]}/")
+
+
+EXAMPLES = Path(__file__).parents[1] / "docs/examples"
+
+
+@pytest.mark.parametrize(
+    ("command", "name", "layers"),
+    [
+        ("model=gated data=spirals", "gated-spirals-keep", ["net.body.1", "net.body.3"]),
+        ("+data._target_=own_classes.Spirals model.widths=[9]", "mlp-Spirals-he", ["relu1"]),
+        (
+            "+data._target_=own_classes.Spirals model._target_=own_classes.Gated",
+            "Gated-Spirals-keep",
+            ["net.body.1", "net.body.3"],
+        ),
+        ("data=spirals model._target_=tests.test_app.Regressor", "Regressor-spirals-keep", ["net.1"]),
+    ],
+)
+def test_the_users_own_model_and_data(train, monkeypatch, command, name, layers):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    run = load_run(train(f"--config-dir={EXAMPLES / 'conf'} {command}", builtin_data=False))
+    assert run.name == name and list(run.history[-1].scalars) == ["input", *layers]
+    assert run.history[0].samples == 300 and run.history[0].scalars["input"]["participation_ratio"] < 2
+
+
+class Regressor(m.Regression):
+    def __init__(self):
+        super().__init__(torch.nn.Sequential(torch.nn.Linear(2, 9), torch.nn.Tanh(), torch.nn.Linear(9, 1)))
+
+    def loss(self, batch):
+        return super().loss((batch[0], batch[1].float()))
+
+
+def test_a_bad_job_does_not_end_a_sweep(train, monkeypatch):
+    returned, run_job = [], app.run_job
+    monkeypatch.setattr(app, "run_job", lambda config: returned.append(run_job(config)))
+    with pytest.raises(SystemExit, match=r"^error: .*Invalid learning rate"):
+        train("-m optimizer.lr=0.1,-1,0.2")
+    assert len(returned) == 2 and all(0 <= accuracy <= 1 for accuracy in returned)
+    names = [run.name for run in as_runs(("out",))]
+    assert names == ["mlp-digits-he-optimizer.lr=0.1", "mlp-digits-he-optimizer.lr=0.2"]
+
+
+def test_a_yaml_error_is_one_line(train):
+    Path("mine/model").mkdir(parents=True)
+    Path("mine/model/broken.yaml").write_text("name: a\n widths: [1\n")
+    with pytest.raises(SystemExit, match=r"^error: a config is not valid YAML: [^\n]*broken\.yaml\", line 2[^\n]*$"):
+        train("--config-dir=mine model=broken")
 
 
 def test_a_missing_extra_is_one_line(train, monkeypatch):

@@ -95,3 +95,63 @@ def test_image_folder_errors():
     Path("set/val/cat/broken.jpg").write_bytes(Path("set/val/cat/broken.jpg").read_bytes()[:900])
     with pytest.raises(UsageError, match=r"val/cat/broken\.jpg"):
         image_folder.image_folder(Path("set"), 8)
+
+
+@pytest.mark.parametrize("held_out", ["Val", "VALID", "validation"])
+def test_split_folders_have_many_names(held_out):
+    for split, count in (("Train", 1), (held_out, 3), ("test", 2)):
+        for number in range(count):
+            save(f"set/{split}/cat/{number}.png", Image.new("L", (4, 4)))
+    splits = image_folder.image_folder(Path("set"), 4)
+    assert (len(splits.train), len(splits.val)) == (1, 3)
+
+
+def test_splits_that_share_no_class_are_refused():
+    for path in ("train/cat/images/a.png", "val/images/a.png"):
+        save(f"set/{path}", Image.new("L", (4, 4)))
+    with pytest.raises(UsageError, match=r"shares no class.*it has images, and that has cat"):
+        image_folder.image_folder(Path("set"), 4)
+
+
+RAMP = np.linspace(0, 1, 64).reshape(8, 8)
+
+
+def drawing(shade):
+    return lambda a: np.dstack([np.full((8, 8, 3), shade), 255 * (a if shade else 1 - a)]).round().astype("u1")
+
+
+@pytest.mark.parametrize(
+    ("suffix", "pixels"),
+    [
+        ("tif", lambda a: a.astype("f")),
+        ("tif", lambda a: (255 * a).astype("f")),
+        ("tif", lambda a: (255 * a).round().astype("i4")),
+        ("png", lambda a: (4095 * a).round().astype("u2")),
+        ("png", drawing(0)),
+        ("gif", lambda a: (255 * a).round().astype("u1")),
+    ],
+)
+def test_images_keep_their_picture_and_their_brightness(suffix, pixels):
+    for name, gain in (("bright", 1), ("dim", 0.05)):
+        save(f"set/val/cat/{name}.{suffix}", Image.fromarray(pixels(RAMP * gain)))
+    images = image_folder.image_folder(Path("set"), 8).val.inputs
+    np.testing.assert_allclose(images[:, 0], [255 * RAMP, 255 * 0.05 * RAMP], atol=1.01)
+
+
+def test_a_white_drawing_is_put_on_black_and_values_with_no_scale_are_refused():
+    save("set/val/cat/a.png", Image.fromarray(drawing(255)(RAMP)))
+    np.testing.assert_allclose(image_folder.image_folder(Path("set"), 8).val.inputs[0, 0], 255 * RAMP, atol=1.01)
+    save("set/val/cat/b.tif", Image.fromarray((RAMP - 0.5).astype("f")))
+    with pytest.raises(UsageError, match=r"b\.tif.*from -0\.5 to 0\.5"):
+        image_folder.image_folder(Path("set"), 8)
+
+
+def test_skipped_files_are_counted_and_links_followed(caplog):
+    save("elsewhere/a.png", Image.new("L", (4, 4)))
+    Path("set/val/cat").mkdir(parents=True)
+    Path("set/val/cat/more").symlink_to(Path("elsewhere").absolute())
+    Path("elsewhere/loop").symlink_to(Path("set/val/cat").absolute())
+    for name in ("cat/a.heic", "cat/b.HEIC", "labels.txt"):
+        Path("set/val", name).touch()
+    assert len(image_folder.image_folder(Path("set"), 4).val) == 1
+    assert "Skipped 3 files in set/val: 2 .heic, 1 outside class folders" in caplog.text

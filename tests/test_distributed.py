@@ -1,9 +1,4 @@
 import csv
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +7,7 @@ from torchmetrics import MetricCollection
 from lightning_geom import functional, measure, metrics
 from lightning_geom.reporting import load_run
 from tests import models as m
+from tests.launching import run_on_two_ranks
 from tests.reference import assert_same_scalars
 from tests.test_metrics import floats, sample
 from tests.test_monitor import monitor, steps
@@ -28,29 +24,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def ranks(folder):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "CUDA_VISIBLE_DEVICES": ""}
-    shared["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
-    with (folder / "log").open("w") as log:
-        processes = [
-            subprocess.Popen(
-                [sys.executable, "-m", "tests.two_ranks", folder, str(rank)],
-                env=os.environ | shared | {"LOCAL_RANK": str(rank)},
-                cwd=folder,
-                stdout=log,
-                stderr=log,
-            )
-            for rank in range(2)
-        ]
-        try:
-            codes = [process.wait(240) for process in processes]
-        finally:
-            for process in processes:
-                process.kill()
-    assert codes == [0, 0], (folder / "log").read_text()[-6000:]
-    return [torch.load(folder / f"results{rank}.pt", weights_only=False) for rank in range(2)]
+    return run_on_two_ranks("tests.two_ranks", folder)
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +50,7 @@ def test_two_ranks_give_the_numbers_of_one(ranks, alone, name, scenario):
 def test_training_is_untouched(ranks, name, scenario):
     for results in ranks:
         for part in ("weights", "generator"):
-            assert results[name, *scenario][part] == results[name, "bare"][part]
+            assert results[(name, *scenario)][part] == results[name, "bare"][part]
 
 
 @every_strategy

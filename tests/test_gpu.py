@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -6,6 +8,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from lightning_geom import GeometryWarning, functional, measure, metrics
+from lightning_geom.probing.samples.batches import Batch
 from tests import models as m
 from tests import reference
 from tests.contract import Setup, check_contract, outcome, train_only
@@ -14,6 +17,7 @@ from tests.test_functional import HARD
 from tests.test_metrics import KINDS, floats, sample
 from tests.test_monitor import monitor
 from tests.test_setups import SETUPS
+from tests.test_steps import SETUPS as STEPS
 
 pytestmark = pytest.mark.gpu
 
@@ -58,6 +62,34 @@ def test_the_sketch_agrees_with_the_cpu_and_rows_stay_on_the_device():
 @pytest.mark.parametrize("name", [name for name in SETUPS if name != "own generator and cache"])
 def test_training_is_untouched_and_measured(name):
     check_contract(SETUPS[name], accelerator="gpu", devices=1)
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_the_step_is_measured(name):
+    check_contract(STEPS[name], accelerator="gpu", devices=1)
+
+
+def test_an_lstm_with_dropout():
+    def model():
+        found = m.SequenceFirst()
+        found.net = nn.LSTM(2, 10, num_layers=2, dropout=0.5)
+        return found
+
+    setup = replace(
+        SETUPS["sequence-first GRU"], model=model, truth=replace(SETUPS["sequence-first GRU"].truth, tolerance=5e-3)
+    )
+    check_contract(setup, accelerator="gpu", devices=1)
+
+
+def test_mean_width_computed_on_the_cpu():
+    metric, x = metrics.GaussianMeanWidth(compute_on_cpu=True).cuda(), sample()[0]
+    for part in x.cuda().split(50):
+        metric.update(part)
+    assert floats(metric.compute()) == pytest.approx(floats(metrics.GaussianMeanWidth()(x)), rel=1e-5)
+
+
+def test_a_probe_on_the_gpu_travels_through_host_memory():
+    assert not Batch(torch.zeros(9, 2).cuda(), 2, [0, 1], 9).compact().data.is_cuda
 
 
 def test_mixed_float16_and_inductor():

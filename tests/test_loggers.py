@@ -1,4 +1,3 @@
-import csv
 from pathlib import Path
 
 import pytest
@@ -11,6 +10,7 @@ from torch import nn
 
 from lightning_geom import BoundaryScan, GeometryMonitor
 from tests import models as m
+from tests.curves import csv_curves
 from tests.models import loader, make_trainer
 from tests.test_measure import MeanNorm
 from tests.test_monitor import monitor
@@ -22,12 +22,6 @@ closest_inter_euclidean_ratio euclidean_distortion farthest_intra_angle_ratio fa
 farthest_intra_euclidean_ratio knn_accuracy mean_width mean_width_normalized participation_ratio scale
 """.split()  # noqa: SIM905
 KEY = "geom_angle_ratio/net.2"
-
-
-def csv_curves(logger):
-    with Path(logger.log_dir, "metrics.csv").open() as file:
-        rows = list(csv.DictReader(file))
-    return {key: {int(row["step"]): float(row[key]) for row in rows if row[key]} for key in rows[0]}
 
 
 @pytest.fixture(scope="module")
@@ -121,3 +115,14 @@ def test_log_chooses_for_loggers_alone(log, expected):
     assert {key[5:].split("/")[0] for key in csv_curves(logger) if key.startswith("geom_")} == expected
     assert sum(key.startswith("geom_") for key in trainer.callback_metrics) == 3 * 5
     assert callback.dirpath == Path(logger.log_dir).absolute() / "geometry"
+
+
+def test_points_keep_their_step_when_wandb_syncs_tensorboard(tmp_path):
+    logger = WandbLogger(save_dir=tmp_path, sync_tensorboard=True)
+    try:
+        make_trainer(monitor(extra_probes={"train": "train"}), logger=logger).fit(m.Plain(), loader())
+    finally:
+        wandb.finish()
+    (run,) = offline_runs(tmp_path)
+    for key in ("geom_scale/net.relu2", "geom_scale/train/net.relu2"):
+        assert [row[run.axes["geom*"]] for row in run.history if key in row] == [0, 4, 8]

@@ -9,6 +9,7 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import nn
 
@@ -223,3 +224,16 @@ def test_other_strategies_are_refused_by_name():
 
     with pytest.raises(ValueError, match="cannot run under DeepSpeedStrategy"):
         make_trainer(GeometryMonitor(), strategy=DeepSpeedStrategy()).fit(m.Plain(), loader())
+
+
+def test_lightning_cli_gives_layers_as_class_paths(monkeypatch):
+    pytest.importorskip("jsonargparse")
+    monkeypatch.setattr("sys.argv", ["train"])
+    callback = {
+        "class_path": "lightning_geom.GeometryMonitor",
+        "init_args": {"layers": ["torch.nn.Linear"], "report": False},
+    }
+    settings = {"callbacks": [callback], "accelerator": "cpu", "max_epochs": 1, "logger": False}
+    cli = LightningCLI(m.Plain, args={"trainer": settings}, run=False, auto_configure_optimizers=False)
+    cli.trainer.fit(cli.model, loader())
+    assert list(cli.trainer.callbacks[0].history[0].scalars) == ["input", "net.fc1", "net.fc2", "net.head"]

@@ -98,6 +98,38 @@ def test_frames_after_strided_convolutions_are_those_of_the_sample_alone(trimmed
     assert_close(found["input"].norm(dim=1), torch.stack([wave.norm() for wave in waves]))
 
 
+def test_frames_of_a_spectrogram_after_a_strided_convolution():
+    class Speech(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = nn.Sequential(nn.Conv2d(1, 2, (3, 2), (2, 1)), nn.Tanh())
+
+        def forward(self, x, lengths):
+            return self.body(x[:, None])
+
+    model, mask = Speech(), real()
+    x = torch.randn(COUNT, LENGTH, 6) * mask[..., None]
+    alone = [model.body(one[None, real]).mean(1).flatten() for one, real in zip(x, mask, strict=True)]
+    assert_close(rows(model, (x, mask.sum(1)))["body.1"], torch.stack(alone))
+
+
+@pytest.mark.parametrize("choices", [2, 3])
+def test_each_choice_of_a_question_has_its_own_padding(choices):
+    class Chooses(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder = Series()
+
+        def forward(self, x, attention_mask):
+            return self.encoder(x.flatten(0, 1), attention_mask.flatten(0, 1).float())
+
+    model, mask = Chooses(), real()
+    x = torch.randn(COUNT, LENGTH, 4) * mask[..., None]
+    found = rows(model, {"x": x.unflatten(0, (-1, choices)), "attention_mask": mask.unflatten(0, (-1, choices))})
+    assert_close(found["input"], masked_mean(x, mask).view(-1, choices * 4))
+    assert_close(found["encoder.body.1"], masked_mean(model.encoder.body(x), mask).view(-1, choices * 9))
+
+
 def test_mask_fn_states_what_nothing_else_shows():
     net, mask = nn.Sequential(nn.Linear(4, 9), nn.GELU()), real()
     x = torch.randn(COUNT, LENGTH, 4).masked_fill(~mask[..., None], -9)

@@ -12,7 +12,7 @@ from lightning_geom.metrics._registry import REGISTRY
 from lightning_geom.reporting import figures
 from tests import models as m
 from tests import reference
-from tests.test_loggers import csv_curves
+from tests.curves import csv_curves
 from tests.test_metrics import floats, sample
 from tests.test_monitor import monitor
 

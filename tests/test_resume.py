@@ -1,5 +1,7 @@
 import pickletools
+import shutil
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,8 +9,9 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
-from lightning_geom import GeometryWarning, measure
+from lightning_geom import GeometryWarning, Tracker, measure
 from lightning_geom.measurement.state import State
 from lightning_geom.reporting import load_run
 from tests import models as m
@@ -22,7 +25,7 @@ def train(callback, epochs, data=loader, resume=None, logger=False):
     model, saver = m.Plain(), ModelCheckpoint("saved", "{epoch}", save_top_k=-1, enable_version_counter=False)
     model.net.drop.p = 0  # Lightning does not restore generators.
     trainer = make_trainer(callback, saver, max_epochs=epochs, enable_checkpointing=True, logger=logger)
-    trainer.fit(model, data(), ckpt_path=resume, weights_only=True)
+    trainer.fit(model, data(), ckpt_path=resume)
     return callback
 
 
@@ -52,7 +55,7 @@ def test_the_checkpoint_names_nothing_of_this_package():
         argument.split(".")[0].split()[0] for op, argument, _ in pickletools.genops(pickled) if op.name == "GLOBAL"
     }
     assert modules == {"torch", "collections"}
-    assert torch.load("saved/epoch=0.ckpt", weights_only=True)["callbacks"]["GeometryMonitor"]["version"] == 1
+    assert torch.load("saved/epoch=0.ckpt", weights_only=True)["callbacks"]["GeometryMonitor"]["version"] == 2
 
 
 def test_the_state_stays_under_50_mb(tmp_path):
@@ -60,7 +63,7 @@ def test_the_state_stays_under_50_mb(tmp_path):
     callback = monitor(metrics=["cka_to_start"])
     make_trainer(callback).validate(m.Plain(net), loader(m.vectors(1024), 256), verbose=False)
     state = callback.state_dict()
-    assert len(state["start"]) == 17
+    assert len(state["sealed_start"]) == 17
     torch.save(state, tmp_path / "state.pt")
     long_run = State(history=[measure(net, m.vectors(100))] * 300).state_dict()
     assert (tmp_path / "state.pt").stat().st_size + len(long_run["history"]) < 50e6
@@ -82,3 +85,40 @@ def test_a_newer_state_does_not_stop_training():
     torch.save(checkpoint, "newer.ckpt")
     with pytest.warns(GeometryWarning, match="version is 99.*Upgrade"):
         assert steps(train(monitor(strict=False), 2, resume="newer.ckpt")) == [4, 8]
+
+
+@pytest.mark.parametrize("count", [12, 48])  # The start is a Gram matrix, or rows.
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_checkpoint_holds_no_sample(stream, count):
+    train(monitor(), 1, lambda: loader(m.Stream(count=count) if stream else m.vectors(count), 6))
+    state = torch.load("saved/epoch=0.ckpt", weights_only=True)["callbacks"]["GeometryMonitor"]
+    assert {leaf.dtype for leaf in tree_leaves(state) if isinstance(leaf, torch.Tensor)} == {torch.uint8}
+    # The top bytes of float32 numbers of about unit size take a handful of values. These take any.
+    top_bytes = state["sealed_start"]["input"]["data"][3::4]
+    assert len(top_bytes.unique()) > min(150, 0.6 * len(top_bytes))
+    nearly = m.vectors(count)
+    nearly[0][-1, -1] += 1e-3
+    tracker = Tracker(m.Plain(), loader(nearly, 6))
+    tracker.load_state_dict(state)
+    with pytest.warns(GeometryWarning, match="probe differs"):
+        tracker.measure()
+    assert Path("geometry/probe.pt").exists() == stream
+
+
+def test_the_checkpoint_alone_continues_the_start_at_another_batch_size():
+    first = train(monitor(), 1)
+    shutil.rmtree(first.dirpath)
+    resumed = train(monitor(), 2, lambda: loader(batch_size=8), "saved/epoch=0.ckpt")
+    assert resumed.history[-1].scalars["net.relu2"]["cka_to_start"] < 0.99
+
+
+def test_state_2_still_opens():
+    """The fixture was written when the version was new. It must never be regenerated."""
+    saved, model = torch.load(Path(__file__).parent / "format_2/state.pt", weights_only=True), m.Plain()
+    model.load_state_dict(saved["weights"])
+    data = torch.arange(384.0).view(48, 8) * 37 % 101 / 32, torch.arange(48) % 3
+    for state in (saved["monitor"], saved["monitor"]["probes"]["train"]):
+        tracker = Tracker(model, loader(data), layers="net.relu2")
+        tracker.load_state_dict(state)
+        assert steps(tracker) == [0, 4] and tracker.history[1].scalars["net.relu2"]["cka_to_start"] < 0.99
+        assert_same_scalars(tracker.measure(), tracker.history[1], 1e-4)

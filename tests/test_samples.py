@@ -112,6 +112,39 @@ def test_samples_and_labels_are_found(name):
     check_contract(SETUPS[name])
 
 
+def test_graph_convolutions_are_shown_when_their_activations_have_no_module():
+    class Functional(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = SAGEConv(8, 10), SAGEConv(10, 3)
+
+        def forward(self, x, edge_index):
+            return self.second(self.first(x, edge_index).relu(), edge_index)
+
+    assert {"first", "second"} <= set(measure(Functional(), GraphLoader([graph(48, 0)])).scalars)
+
+
+def test_real_samples_are_found_beside_generated_ones():
+    class Joins(m.GAN):
+        def training_step(self, batch):
+            return self.critic(torch.cat([self(torch.randn(len(batch[0]), 5)), batch[0]])).mean()
+
+    model, (x, y) = Joins(), vectors()
+    rows = Tracker(model, (x, y)).capture()
+    assert list(rows) == ["input", "critic.1"] and rows["input"].equal(x)
+    torch.testing.assert_close(rows["critic.1"], model.critic[:2](x).detach())
+
+
+def test_the_main_view_is_measured_whichever_runs_first():
+    class Ranks(m.Plain):
+        def loss(self, batch):
+            return (self(batch["negative"]) - self(batch["x"])).mean()
+
+    x, y = vectors()
+    tracker = Tracker(Ranks(), {"x": x, "negative": x.flip(0), "label": y})
+    assert tracker.capture()["input"].equal(x) and "from batch['x']" in str(tracker)
+
+
 def test_a_tensordict_is_a_batch():
     model, data = Keyed(), table().dataset
     assert measure(model, data).scalars == measure(m.Plain(model.net), vectors()).scalars

@@ -1,4 +1,5 @@
 import csv
+import os
 
 import numpy as np
 import pytest
@@ -56,12 +57,18 @@ def test_given_data_with_text_labels_and_a_lone_sample():
     assert (rows[-1]["index"], rows[-1]["farthest_intra_index"], rows[-1]["score"]) == ("8", "-1", "nan")
 
 
+def test_a_name_that_is_not_utf8_is_kept():
+    callback = scan(data=(vectors(8)[0], [os.fsdecode(b"caf\xe9"), "b"] * 4), report=True)
+    make_trainer(callback).validate(m.Plain(), loader(), verbose=False)
+    assert {row["label"] for row in table(callback)} == {"caf\\udce9", "b"}
+
+
 def test_schedule():
     model, callback, scanned = m.Plain(), scan(every_n_epochs=2), set()
     trainer = make_trainer(callback, max_epochs=5)
     model.net.register_forward_hook(lambda net, *_: None if net.training else scanned.add(trainer.global_step))
     trainer.fit(model, loader())
-    assert scanned == {8, 16, 20}
+    assert scanned == {0, 8, 16, 20}  # At 0, the trials that tell whether a scan can work.
 
 
 @pytest.mark.parametrize(

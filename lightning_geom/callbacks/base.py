@@ -1,5 +1,6 @@
 """What both callbacks do at set-up: refuse what they cannot serve, and find their folder and loggers."""
 
+from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,12 @@ import pytorch_lightning
 from lightning.pytorch import Callback, Trainer
 from typing_extensions import override
 
-from lightning_geom._errors import ProbeError
 from lightning_geom.callbacks.runtime import check_strategy
 from lightning_geom.measurement.faults import Faults
 from lightning_geom.measurement.options import Options
+from lightning_geom.reporting.claiming import Claim
+from lightning_geom.reporting.locations import RemotePath, locate
+from lightning_geom.reporting.outputs import claim_folder
 from lightning_geom.reporting.sinks import Sink, open_sink
 
 
@@ -28,12 +31,28 @@ def _log_folder(trainer: Trainer) -> tuple[str, str]:
     return logger.log_dir or "/".join(map(str, filter(None, parts))), name or "run"
 
 
+def after_all_callbacks(trainer: Trainer, action: Callable[[], None]) -> None:
+    """Call from `on_exception`. The strategy hears of an exception right after the callbacks."""
+    strategy: Any = trainer.strategy
+    hook, earlier = strategy.on_exception, vars(strategy).get("on_exception")
+
+    def once(exception: BaseException) -> None:
+        del strategy.on_exception
+        if earlier is not None:
+            strategy.on_exception = earlier
+        hook(exception)
+        action()
+
+    strategy.on_exception = once
+
+
 class GuardedCallback(Callback, pytorch_lightning.Callback):  # type: ignore[misc]
     """A callback for the Trainers of both `lightning.pytorch` and `pytorch_lightning`."""
 
     def __init__(self, options: Options, dirpath: str | PathLike[str] | None, strict: bool, report: bool) -> None:
         self._options = options
-        self._given_dirpath = None if dirpath is None else Path(dirpath).expanduser()
+        self._given_dirpath = None if dirpath is None else locate(dirpath)
+        self._claim: Claim | None = None
         self._dirpath = self._given_dirpath
         self._name = "run"
         advice = "Training goes on; `strict=True` raises instead."
@@ -41,9 +60,20 @@ class GuardedCallback(Callback, pytorch_lightning.Callback):  # type: ignore[mis
         self._number = 0  # Among the Trainer's callbacks of this kind, from 1.
 
     @property
-    def dirpath(self) -> Path | None:
-        """Where the outputs go. Without the argument, it is None until the run starts."""
-        return self._dirpath
+    def dirpath(self) -> Any:
+        """Where the outputs go: a `Path`, or a string for a URL. Without the argument, None until the run starts."""
+        return str(self._dirpath) if isinstance(self._dirpath, RemotePath) else self._dirpath
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_claim": None}
+
+    @override
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._claim = None
+
+    @override
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._claim = None
 
     @property
     def _suffix(self) -> str:
@@ -76,9 +106,10 @@ class GuardedCallback(Callback, pytorch_lightning.Callback):  # type: ignore[mis
         with self._faults.tolerating("Finding the log folder"):
             folder, self._name = _log_folder(trainer)
             if self._dirpath is None:
-                if "://" in str(folder):
-                    raise ProbeError(f"{folder} is not on a local disk, so no files are written. Set `dirpath`.")
-                self._dirpath = Path(folder).absolute() / f"geometry{self._suffix}"
+                root = locate(str(folder))
+                self._dirpath = (root.absolute() if isinstance(root, Path) else root) / f"geometry{self._suffix}"
+            self._claim = claim_folder(self._dirpath, self._faults)
+            self._dirpath = self._claim.folder
 
     def _sinks(self, trainer: Trainer) -> list[Sink]:
         return [open_sink(logger, f"geometry{self._suffix}") for logger in trainer.loggers]

@@ -1,7 +1,6 @@
 """Getting a probe out of a Trainer without iterating its loaders."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
 from typing import Any
@@ -17,7 +16,7 @@ from lightning_geom.measurement.data import Data, drawn_from, on_first_rank
 from lightning_geom.measurement.options import Options
 from lightning_geom.measurement.state import State
 from lightning_geom.probing.samples.batches import Batch, count_samples, host_copy
-from lightning_geom.probing.samples.probe import Batching, Probe
+from lightning_geom.probing.samples.probe import Probe
 from lightning_geom.probing.samples.sources import Combined, check_data, is_stream
 from lightning_geom.probing.state.randomness import kept_randomness
 
@@ -56,6 +55,16 @@ def _loaders(trainer: Trainer, split: str) -> Any:
     return internals.evaluation_loaders(trainer) if is_evaluated else None
 
 
+def users_batch_size(trainer: Trainer) -> int | None:
+    """That of the loader that this run is about, if it states one."""
+    split = {"validate": "validation", "test": "test"}.get(trainer.state.fn or "fit", "train")
+    for loader in flat_loaders(_loaders(trainer, split))[:1]:
+        for owner in (loader, getattr(loader, "batch_sampler", None), getattr(loader, "sampler", None)):
+            if isinstance(size := getattr(owner, "batch_size", None), int):
+                return size
+    return None
+
+
 def _indexable(trainer: Trainer, split: str, options: Options) -> tuple[Any, str] | None:
     """Data of that split that can be read by index, and what to call them."""
     loaders, word = _loaders(trainer, split), _WORDS[split]
@@ -74,11 +83,6 @@ def _indexable(trainer: Trainer, split: str, options: Options) -> tuple[Any, str
     return flat[0], f"the first {word} loader"
 
 
-def _drawn_once(data: Data, state: State, batching: Batching) -> Probe:
-    state.streamed = state.streamed or data.draw(batching)
-    return state.streamed
-
-
 class Phase(Enum):
     COLLECTING = auto()  # Batches of a stream are copied as they pass, and measurements wait.
     READY = auto()
@@ -88,15 +92,13 @@ class Feed:
     """The source of one probe: data that can be indexed, or else the first batches of a stream."""
 
     def __init__(self, runtime: TrainerRuntime, given: Any, name: str, options: Options, state: State) -> None:
-        """A stream cannot be read again, so what is taken from one is kept in `state`."""
-        self._ranks, self._size, self._copied = runtime.ranks, options.probe_size, state.copied
+        """Batches that are copied from a stream go into `state`, unless a checkpoint has filled it."""
+        self._ranks, self._options, self._copied, self._has_enough = runtime.ranks, options, state.copied, False
         trainer, self.phase = runtime.trainer, Phase.READY
         if is_stream(given) and any(given is loader for loader in flat_loaders(trainer.train_dataloader)):
             given = None if name == "`probe`" else "train"  # Reading it here would take batches from training.
         if given is not None and not isinstance(given, str):
-            self.data = drawn_from(given, options, self._ranks, name)
-            if is_stream(given):
-                self.data = replace(self.data, draw=partial(_drawn_once, self.data, state))
+            self.data = drawn_from(given, options, self._ranks, name, batch_size=users_batch_size(trainer))
             return
 
         splits = [given] if given else _SPLITS[trainer.state.fn or "fit"]
@@ -116,19 +118,26 @@ class Feed:
         # A restored copy is the probe, however short it is.
         self.phase = self._ranks.broadcast(Phase.READY if state.copied else Phase.COLLECTING)
 
-    def _from_copies(self, origin: str, batching: Batching) -> Probe:
-        return on_first_rank(self._ranks, lambda: Probe.of(self._copied, self._size, origin))
+    def _from_copies(self, origin: str, *_: Any) -> Probe:
+        return on_first_rank(self._ranks, lambda: Probe.of(self._copied, self._options.probe_size, origin))
 
     def collects(self, split: str) -> bool:
         return self.phase is Phase.COLLECTING and self.data.split == split
 
     def offer(self, batch: Any) -> None:
-        """Copy a batch that is on its way to the model."""
-        self.phase = Phase.READY
-        if self._ranks.rank == 0:
+        """Copy a batch that is on its way to the model. Ranks may get different numbers of them, so none is asked."""
+        if self._ranks.rank == 0 and not self._has_enough:
+            self._has_enough = True  # Also if this fails.
             self._copied.append(Batch(host_copy(batch), count_samples(batch), transferred=True))
-        if self._ranks.broadcast(sum(batch.count for batch in self._copied) < self._size):
-            self.phase = Phase.COLLECTING
+            if (held := sum(batch.bytes for batch in self._copied)) > self._options.max_memory_gib * 2**30:
+                self._copied.clear()
+                self._options.check_memory(held, "a smaller `probe_size`")
+            self._has_enough = sum(batch.count for batch in self._copied) >= self._options.probe_size
+
+    def agree(self) -> None:
+        """Call at a moment that all ranks reach."""
+        if self.phase is Phase.COLLECTING and self._ranks.first_number(self._has_enough):
+            self.phase = Phase.READY
 
     def close(self, split: str | None = None) -> None:
         """Make do with the batches so far, if they are of that split."""

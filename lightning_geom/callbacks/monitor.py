@@ -5,22 +5,22 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
 from typing_extensions import override
 
 from lightning_geom.callbacks import internals
-from lightning_geom.callbacks.base import GuardedCallback
+from lightning_geom.callbacks.base import GuardedCallback, after_all_callbacks
 from lightning_geom.callbacks.feed import Feed, check_probe
 from lightning_geom.callbacks.handoff import Handoff
 from lightning_geom.callbacks.probes import Probes
 from lightning_geom.callbacks.runtime import TrainerRuntime
-from lightning_geom.callbacks.schedule import Moment, Schedule, Watchers
+from lightning_geom.callbacks.schedule import Moment, Schedule, Watchers, epochs_align
 from lightning_geom.callbacks.tracked import TrackedProbe
 from lightning_geom.measurement import options as defaults
 from lightning_geom.measurement.keys import Keys
+from lightning_geom.measurement.lightning_module import overrides
 from lightning_geom.measurement.options import Layers, Options, reject_unknown
 from lightning_geom.measurement.snapshot import Snapshot
 from lightning_geom.measurement.state import State
@@ -29,9 +29,11 @@ from lightning_geom.probing.layers.calling import ForwardFn
 from lightning_geom.probing.layers.masks import MaskFn
 from lightning_geom.probing.layers.pooling import Pooling
 from lightning_geom.probing.samples.labels import LabelFn
+from lightning_geom.reporting.locations import locate
 from lightning_geom.reporting.outputs import Loggers, Outputs
-from lightning_geom.reporting.sinks import Sink
+from lightning_geom.reporting.sinks import ScalarsOnly
 from lightning_geom.reporting.stored import PROBES, Run
+from lightning_geom.reporting.writer import read_samples
 
 _MAIN = ""
 
@@ -115,7 +117,10 @@ class GeometryMonitor(GuardedCallback):
         self._given, self._wants_baseline = _checked_probes(probe, extra_probes), random_baseline
         self._states, self._handoff = self._new_states(), Handoff()
         self._probes: Probes | None = None
+        # These outlast the run, since a checkpoint may be saved after it.
+        self._outputs_of: list[tuple[Outputs, State]] = []
         self._model_id: int | None = None
+        self._interrupted_step: int | None = None
         self._stage: str | None = None
         self._has_trained = False
 
@@ -139,8 +144,10 @@ class GeometryMonitor(GuardedCallback):
 
     @property
     @override
-    def dirpath(self) -> Path | None:
+    def dirpath(self) -> Any:
         self._receive()
+        if self._probes is not None and (outputs := self._probes.tracked[0].outputs) is not None:
+            self._dirpath = outputs.folder
         return super().dirpath
 
     def _new_states(self) -> dict[str, State]:
@@ -148,7 +155,9 @@ class GeometryMonitor(GuardedCallback):
 
     def _saved(self, complete: bool) -> dict[str, Any]:
         states = {name: state.state_dict(complete) for name, state in self._states.items()}
-        return states.pop(_MAIN) | {"probes": states, "last_scheduled": self._schedule.last_step}
+        is_behind = self._probes is not None and any(probe.is_behind for probe in self._probes.tracked)
+        interrupted = self._probes.moment.step if self._probes is not None and is_behind else self._interrupted_step
+        return states.pop(_MAIN) | {"probes": states, "last_scheduled": self._schedule.last_step, "due": interrupted}
 
     def _load(self, saved: dict[str, Any]) -> None:
         states = {_MAIN: saved, **saved.get("probes", {})}
@@ -156,18 +165,17 @@ class GeometryMonitor(GuardedCallback):
             name: State.from_state_dict(states[name]) if name in states else State() for name in self._given
         }
         self._schedule.last_step = saved.get("last_scheduled", 0)
+        self._interrupted_step = saved.get("due")
 
     def _receive(self) -> None:
         if self._stage is None and (saved := self._handoff.receive()) is not None:
             self._load(saved)
-            self._has_trained, self._dirpath = (
-                saved["has_trained"],
-                Path(saved["dirpath"]) if saved["dirpath"] else None,
-            )
+            self._has_trained = saved["has_trained"]
+            self._dirpath = locate(saved["dirpath"]) if saved["dirpath"] else None
 
     def __getstate__(self) -> dict[str, Any]:
         self._receive()
-        return vars(self) | {"_probes": None, "_model_id": None}
+        return super().__getstate__() | {"_probes": None, "_model_id": None, "_outputs_of": []}
 
     @property
     @override
@@ -178,6 +186,8 @@ class GeometryMonitor(GuardedCallback):
     @override
     def state_dict(self) -> dict[str, Any]:
         self._receive()
+        for outputs, state in self._outputs_of:
+            outputs.store_samples(state)
         return self._saved(complete=False)
 
     @override
@@ -196,6 +206,9 @@ class GeometryMonitor(GuardedCallback):
 
     @override
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        super().teardown(trainer, pl_module, stage)
+        if self._probes is not None and (outputs := self._probes.tracked[0].outputs) is not None:
+            self._dirpath = outputs.folder
         self._stage = self._probes = None
         if internals.is_spawned(trainer) and trainer.is_global_zero:
             with self._faults.tolerating("Returning the history to the main process"):
@@ -204,16 +217,21 @@ class GeometryMonitor(GuardedCallback):
 
     @override
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if not trainer.enable_validation and any(
-            isinstance(g, str) and g == "validation" for g in self._given.values()
-        ):
+        splits = [given for given in self._given.values() if isinstance(given, str)]
+        if "validation" in splits and not trainer.enable_validation:
             raise ValueError("A probe is 'validation', but this run has no validation. Use 'train', or pass the data.")
         self._has_trained = True
         self._begin(trainer)
 
     @override
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._probes is not None:
+            self._probes.begin()
+
+    @override
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._probes is not None:
+            self._probes.begin()  # A run that resumes inside an epoch does not start one.
             self._probes.offer(batch, "train")
 
     @override
@@ -264,12 +282,16 @@ class GeometryMonitor(GuardedCallback):
 
     @override
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        stage, probes, self._stage, self._probes = self._stage, self._probes, None, None
-        if probes is not None and stage == "fit":
-            for probe in probes.tracked:
-                probe.abandon()
-            with suppress(Exception):  # The exception that ended the run is the one to see.
-                probes.tracked[0].draw(probes.moment)
+        stage, self._stage, probes = self._stage, None, self._probes
+
+        def report() -> None:
+            if probes is not None and stage == "fit":
+                with suppress(Exception):  # The exception that ended the run is the one to see.
+                    probes.abandon()
+            self._probes = self._claim = None
+
+        # The user's checkpoint is saved by a later callback, and a job that is being killed has little time.
+        after_all_callbacks(trainer, report)
 
     def _finish(self, trainer: Trainer) -> None:
         if (probes := self._probes) is not None:
@@ -293,7 +315,7 @@ class GeometryMonitor(GuardedCallback):
         state, folder, sinks = self._states[name], self._dirpath, self._sinks(trainer)
         if name == _MAIN:
             return Outputs(self._name, folder, state, self._writes_report, self._faults, Loggers(sinks, keys))
-        scalars_only = Loggers([Sink(sink.logger, sink.section) for sink in sinks], keys)
+        scalars_only = Loggers([ScalarsOnly(sink) for sink in sinks], keys)
         return Outputs(name, folder and folder / PROBES / name, state, False, self._faults, scalars_only)
 
     def _track(self, runtime: TrainerRuntime, name: str, watchers: Watchers, main: TrackedProbe | None) -> TrackedProbe:
@@ -304,6 +326,7 @@ class GeometryMonitor(GuardedCallback):
             if trainer.is_global_zero:
                 outputs = self._outputs(trainer, name, keys)
                 if state.history:
+                    state.copied = state.copied or read_samples(state.run_id, [str(outputs.folder or ""), state.folder])
                     outputs.store(state)
         with faults.on_all_ranks(runtime.ranks, "Measuring"):
             origin = f"`extra_probes[{name!r}]`" if name else "`probe`"
@@ -337,5 +360,12 @@ class GeometryMonitor(GuardedCallback):
             # Outside `fit`, the Trainer has only the data that it is evaluating.
             if name != _MAIN and (self._stage == "fit" or not isinstance(given, str)):
                 tracked.append(self._track(runtime, name, watchers, tracked[0]))
-        self._probes = Probes(tracked, self._schedule, watchers, moment)
-        self._probes.begin()
+        self._outputs_of = [(probe.outputs, probe.state) for probe in tracked if probe.outputs is not None]
+        aligned = self._stage != "fit" or epochs_align(trainer, runtime.ranks)
+        self._probes = Probes(
+            tracked, self._schedule, watchers, moment, runtime.ranks, self._faults, aligned, self._interrupted_step
+        )
+        self._interrupted_step = None
+        # The module's own hook runs after ours, and may set what its step reads.
+        if self._stage != "fit" or not overrides(runtime.model, "on_train_start"):
+            self._probes.begin()

@@ -1,12 +1,20 @@
 """All the probes of a monitor during one run of a Trainer, measured at the same steps."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_geom._errors import Note
 from lightning_geom.callbacks.schedule import Moment, Schedule, Watchers, ends_epoch
 from lightning_geom.callbacks.tracked import TrackedProbe
+from lightning_geom.measurement.faults import Faults
+from lightning_geom.probing.ranks.group import Ranks
+
+_STANDS_STILL = (
+    "`trainer.global_step` is still 0 after an epoch, and each step is measured only once. "
+    "In manual optimisation, step the optimisers that `self.optimizers()` gives"
+)
 
 
 @dataclass
@@ -17,10 +25,18 @@ class Probes:
     schedule: Schedule
     watchers: Watchers
     moment: Moment
+    ranks: Ranks
+    faults: Faults
+    epochs_align: bool  # Whether every rank's epochs end at the same steps.
+    interrupted_step: int | None  # It was being measured when the resumed checkpoint was saved.
+    _has_begun: bool = False
 
     def begin(self) -> None:
+        if self._has_begun:
+            return
+        self._has_begun = True
         for probe in self.tracked:
-            if not probe.state.history:
+            if not probe.state.history or self.interrupted_step == self.moment.step:
                 probe.request(self.moment)
 
     def offer(self, batch: Any, split: str) -> None:
@@ -44,6 +60,8 @@ class Probes:
     def _tick(self, epoch_ends: bool, is_watched: bool) -> None:
         if epoch_ends:
             self.close("train")  # All the data has passed.
+            if self.moment.step == 0:
+                self.faults.note([Note(_STANDS_STILL)])
         is_due = self.schedule.due(self.moment, epoch_ends)
         if is_watched:
             self.measure_now()
@@ -54,12 +72,30 @@ class Probes:
 
     def after_batch(self, trainer: Trainer, batch_idx: int) -> None:
         """The epoch's measurement is taken here, ahead of validation and of any checkpoint of this step."""
-        self.moment, epoch_ends = Moment.of(trainer, after_batch=True), ends_epoch(trainer, batch_idx)
+        moment, epoch_ends = Moment.of(trainer, after_batch=True), ends_epoch(trainer, batch_idx)
+        if not self.epochs_align:
+            # Ranks are sure to meet only at an update, and then follow the first rank's epochs.
+            if moment.step == self.moment.step:
+                return
+            epoch, last = divmod(self.ranks.first_number(2 * moment.epoch + epoch_ends), 2)
+            moment, epoch_ends = replace(moment, epoch=epoch), bool(last)
+        self.moment = moment
+        for probe in self.tracked:
+            if probe.feed is not None:
+                probe.feed.agree()
         self._tick(epoch_ends, self.watchers.check_now(trainer, epoch_ends))
 
     def after_epoch(self) -> None:
-        self._tick(epoch_ends=True, is_watched=self.watchers.by_epoch)
+        if self.epochs_align:
+            self._tick(epoch_ends=True, is_watched=self.watchers.by_epoch)
 
     def finish(self) -> None:
         self.close(None)
         self.measure_now()
+
+    def abandon(self) -> None:
+        """After an exception: store and draw what there is, and measure nothing more."""
+        for probe in self.tracked:
+            probe.abandon()
+        for probe in self.tracked:
+            probe.draw(self.moment)

@@ -8,19 +8,20 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from typing_extensions import override
 
-from lightning_geom._errors import ProbeError
+from lightning_geom._errors import Note, ProbeError
 from lightning_geom.callbacks.base import GuardedCallback
-from lightning_geom.callbacks.feed import flat_loaders, is_indexable
+from lightning_geom.callbacks.feed import flat_loaders, is_indexable, users_batch_size
 from lightning_geom.callbacks.runtime import TrainerRuntime
-from lightning_geom.callbacks.schedule import Moment, Schedule
+from lightning_geom.callbacks.schedule import Moment, Schedule, epochs_align
 from lightning_geom.measurement import options as defaults
 from lightning_geom.measurement.options import Options, reject_unknown
-from lightning_geom.measurement.scanning import scan
+from lightning_geom.measurement.scanning import ScanSetup, check_scan, scan
 from lightning_geom.probing.layers.calling import ForwardFn
 from lightning_geom.probing.layers.masks import MaskFn
 from lightning_geom.probing.layers.pooling import Pooling
 from lightning_geom.probing.samples.labels import LabelFn
 from lightning_geom.probing.samples.sources import check_data
+from lightning_geom.probing.state.guard import unbuilt_modules
 from lightning_geom.reporting.files import set_aside
 from lightning_geom.reporting.hardest import hardest_samples, write_boundary_points
 from lightning_geom.reporting.html import write_report
@@ -68,15 +69,23 @@ class BoundaryScan(GuardedCallback):
         self._data, self._schedule = data, Schedule(every_n_epochs, None)
         self._moment = Moment(0, 0, 0)
         self._scanned: int | None = None
-        self._has_trained = False
+        self._has_trained, self._epochs_align = False, True
 
     @override
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._has_trained = True
         self._begin(trainer)
         # Say now, and not after a week, if the data cannot be scanned.
-        with self._faults.on_all_ranks(TrainerRuntime(trainer).ranks, "Scanning"):
-            self._dataset(trainer)
+        runtime = TrainerRuntime(trainer)
+        with self._faults.on_all_ranks(runtime.ranks, "Scanning"):
+            self._epochs_align = epochs_align(trainer, runtime.ranks)
+            if self._schedule.every_n_epochs and not self._epochs_align:
+                self._faults.note(
+                    [Note("Epochs may end at different steps on different ranks, so the only scan is at the end")]
+                )
+            setup = self._setup(runtime)
+            if not unbuilt_modules(runtime.model):
+                check_scan(setup)
 
     @override
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
@@ -84,7 +93,7 @@ class BoundaryScan(GuardedCallback):
 
     @override
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._schedule.due(self._moment, epoch_ends=True):
+        if self._epochs_align and self._schedule.due(self._moment, epoch_ends=True):
             self._scan(trainer)
 
     @override
@@ -107,7 +116,7 @@ class BoundaryScan(GuardedCallback):
             if trainer.is_global_zero:
                 self._locate(trainer)
                 if self._dirpath is not None:
-                    set_aside(self._dirpath, [self._dirpath / name for name in SCAN_FILES])
+                    set_aside(self._dirpath, SCAN_FILES)
             self._dirpath = ranks.broadcast(self._dirpath)
 
     def _dataset(self, trainer: Trainer) -> Any:
@@ -118,13 +127,17 @@ class BoundaryScan(GuardedCallback):
             raise ProbeError("The training data is not one DataLoader over a map-style data set. Pass one as `data`.")
         return loaders[0]
 
+    def _setup(self, runtime: TrainerRuntime) -> ScanSetup:
+        trainer, split = runtime.trainer, "train" if self._data is None else None
+        return ScanSetup(runtime, self._dataset(trainer), split, users_batch_size(trainer), self._options, self._faults)
+
     def _scan(self, trainer: Trainer) -> None:
         if self._scanned == self._moment.step:
             return
         self._scanned = self._moment.step
-        runtime, split = TrainerRuntime(trainer), "train" if self._data is None else None
+        runtime = TrainerRuntime(trainer)
         with self._faults.on_all_ranks(runtime.ranks, "Scanning"):
-            found = scan(runtime, self._dataset(trainer), split, self._options, self._faults)
+            found = scan(self._setup(runtime))
             if not trainer.is_global_zero:
                 return
             rank_zero_info(f"{type(self).__name__} ranked {len(found.classes)} samples at {found.layer}")

@@ -1,5 +1,6 @@
 """When to measure."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ from lightning.pytorch import Trainer
 from lightning_geom.callbacks import internals
 from lightning_geom.measurement.keys import KEY_PREFIX
 from lightning_geom.measurement.options import check_count
+from lightning_geom.probing.ranks.group import Ranks
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,12 @@ class Moment:
 
 def ends_epoch(trainer: Trainer, batch_idx: int) -> bool:
     return trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
+
+
+def epochs_align(trainer: Trainer, ranks: Ranks) -> bool:
+    """Streams, and loaders of different lengths, may end at different steps on different ranks."""
+    lengths = set(ranks.gather(trainer.num_training_batches))
+    return ranks.world_size == 1 or (len(lengths) == 1 and math.inf not in lengths)
 
 
 class Schedule:

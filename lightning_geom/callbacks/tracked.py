@@ -65,7 +65,7 @@ class TrackedProbe:
 
     def offer(self, batch: Any, split: str) -> None:
         if self.feed is not None and self.feed.collects(split):
-            with self._on_all_ranks("Measuring"):
+            with self._faults.tolerating("Copying a batch for the probe"):
                 self.feed.offer(batch)
 
     def close(self, split: str | None = None) -> None:
@@ -78,7 +78,7 @@ class TrackedProbe:
         is_first = not self.state.history and not self._backlog.entries
         if self._is_waiting or (is_first and may_wait and unbuilt_modules(self._runtime.model)):
             with self._on_all_ranks("Measuring"):
-                if is_new and not self._backlog.add(moment, self._runtime):
+                if is_new and not self._backlog.add(moment, self._runtime, self._options):
                     self._faults.report(
                         "Measurements are skipped until the probe is complete. Pass `probe` to get them"
                     )
@@ -91,6 +91,11 @@ class TrackedProbe:
         self._backlog.unhook()
         for moment, weights in [] if self._is_waiting else self._backlog.take():
             self._measure(moment, weights)
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the last step that was asked for has no snapshot."""
+        return self._requested > (self.state.history[-1].step if self.state.history else -1)
 
     def abandon(self) -> None:
         self._backlog.take()
@@ -126,7 +131,8 @@ class TrackedProbe:
                     self._faults.report(complaint)
             if self.outputs is not None:
                 self.outputs.measurement(self.state, moment.logger_step)
-        if self._wants_baseline and len(self.state.history) == 1:
+        if self._wants_baseline and self.state.baseline is None:
+            self._wants_baseline = False
             with self._on_all_ranks("Measuring the random baseline"):
                 tracker._record_baseline()
                 if self.outputs is not None:

@@ -1,5 +1,6 @@
 """From a command line to jobs."""
 
+import logging
 import os
 import re
 import sys
@@ -8,7 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+import yaml
+from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -38,18 +42,27 @@ def _explain(error: Exception) -> str:
 
 
 @hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
-def _job(config: DictConfig) -> None:
+def _job(config: DictConfig) -> float | None:
     try:
-        run_job(config)
+        return run_job(config)
     except (UsageError, ProbeError) as error:
         # A loader's worker puts its traceback in front of the message.
-        sys.exit(f"error: {str(error).rpartition('UsageError: ')[2].strip()}")
+        message = str(error).rpartition("UsageError: ")[2].strip()
+        if HydraConfig.get().mode == RunMode.MULTIRUN:
+            logging.getLogger("lightning_geom").error("Job %s failed: %s", HydraConfig.get().job.num, message)
+        # Hydra runs the other jobs of a sweep first, and then raises this.
+        raise UsageError(message) from None
 
 
 def run() -> None:
     # Hydra then raises its errors, instead of printing them with a traceback.
     os.environ["HYDRA_FULL_ERROR"] = "1"
+    sys.path.append(str(Path.cwd()))  # For the user's own classes.
     try:
         _job()
+    except UsageError as error:
+        sys.exit(f"error: {error}")
     except (HydraException, OmegaConfBaseException) as error:
         sys.exit(f"error: {_explain(error)}")
+    except yaml.YAMLError as error:
+        sys.exit(f"error: a config is not valid YAML: {' '.join(str(error).split())}")

@@ -10,20 +10,18 @@ from typing_extensions import override
 
 
 class Classifier(LightningModule):
-    """Adopts the layers of a `Sequential`, so that layer names and checkpoint keys carry no prefix."""
+    """Adopts the layers of a `Sequential`, so that their names carry no prefix. Any other network is `net`."""
 
-    def __init__(
-        self, network: nn.Sequential, optimizer: Callable[..., torch.optim.Optimizer], one_cycle: bool
-    ) -> None:
+    def __init__(self, network: nn.Module, optimizer: Callable[..., torch.optim.Optimizer], one_cycle: bool) -> None:
         super().__init__()
-        for name, layer in network.named_children():
+        for name, layer in network._modules.items() if type(network) is nn.Sequential else [("net", network)]:
             self.add_module(name, layer)
         self._optimizer, self._one_cycle = optimizer, one_cycle
 
     @override
     def forward(self, x: Tensor) -> Tensor:
-        for layer in self.children():
-            x = layer(x)
+        for layer in self._modules.values():  # `children` would skip a layer that is used twice.
+            x = layer(x)  # type: ignore[misc]
         return x
 
     @override

@@ -1,69 +1,97 @@
 """Images in the ImageNet layout: `train/<class>/` beside `val/<class>/` or `test/<class>/`."""
 
 import logging
+import os
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
-from torchvision.datasets.folder import IMG_EXTENSIONS
-from torchvision.transforms.functional import pil_to_tensor
 
 from lightning_geom.experiments.errors import UsageError
+from lightning_geom.experiments.images import full_scales, read_image
 from lightning_geom.experiments.splits import Samples, Splits
 
 log = logging.getLogger(__name__)
 
 _CACHE_BYTES = 2**30
+_TRAINING = ("train", "training")
+_HELD_OUT = ("val", "valid", "validation", "test", "testing")
+_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "GIF", "WEBP", "AVIF", "PPM", "JPEG2000", "TGA")
 
 
 class _Files:
-    def __init__(self, paths: list[Path], size: int) -> None:
-        self.paths, self.size = paths, size
+    def __init__(self, paths: list[Path], size: int, scales: dict[str, float]) -> None:
+        self.paths, self.size, self.scales = paths, size, scales
 
     def __getitem__(self, index: int) -> Tensor:
-        try:
-            with Image.open(self.paths[index]) as file:
-                image = ImageOps.exif_transpose(file)
-                if image.mode.startswith("I"):  # `convert` would clip 16-bit grey to white.
-                    image = image.convert("I").point(lambda value: value / 257)
-                image = image.convert("RGBA" if image.mode == "P" else image.mode).convert("RGB")
-                return pil_to_tensor(ImageOps.fit(image, (self.size, self.size), Image.Resampling.BILINEAR))
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            raise UsageError(f"Cannot read the image {self.paths[index]} ({error}). Replace or remove it.") from None
+        return read_image(self.paths[index], self.size, self.scales)
+
+
+def _visible_files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Links are followed, unless they lead back to a folder `above`."""
+    above |= {folder.resolve()}
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        path = Path(entry.path)
+        if entry.name.startswith(".") or entry.name == "__MACOSX":
+            continue
+        if not entry.is_dir():
+            yield path
+        elif path.resolve() not in above:
+            yield from _visible_files(path, above)
 
 
 def _list_images(split: Path) -> list[tuple[Path, str]]:
-    found = []
-    for folder in sorted(split.iterdir()):
-        for path in sorted(folder.rglob("*")):
-            hidden = any(part.startswith(".") or part == "__MACOSX" for part in path.parts[len(split.parts) :])
-            if path.suffix.lower() in IMG_EXTENSIONS and not hidden and not path.is_dir():
-                found.append((path, folder.name))
+    suffixes = {suffix for suffix, kind in Image.registered_extensions().items() if kind in _FORMATS}
+    found, skipped = [], Counter[str]()
+    for path in _visible_files(split):
+        if path.parent == split:
+            skipped["outside class folders"] += 1
+        elif path.suffix.lower() in suffixes:
+            found.append((path, path.relative_to(split).parts[0]))
+        else:
+            skipped[path.suffix.lower() or "with no suffix"] += 1
     if not found:
         raise UsageError(f"{split} has no images in class folders. Put them in {split}/<class>/.")
+    if skipped:
+        kinds = ", ".join(f"{count} {kind}" for kind, count in skipped.most_common())
+        log.warning("Skipped %d files in %s: %s", skipped.total(), split, kinds)
     return found
 
 
-def _samples(found: list[tuple[Path, str]], classes: list[str], size: int) -> Samples:
-    files, numbers = _Files([path for path, _ in found], size), {name: k for k, name in enumerate(classes)}
-    fits = len(found) * 3 * size**2 <= _CACHE_BYTES
-    inputs = torch.stack([files[k] for k in range(len(found))]) if fits else files
-    return Samples(inputs, [numbers[name] for _, name in found], classes)
+def _split_folder(root: Path, names: tuple[str, ...]) -> Path | None:
+    folders = sorted(path for path in root.iterdir() if path.is_dir()) if root.is_dir() else []
+    return next((folder for name in names for folder in folders if folder.name.lower() == name), None)
 
 
 def image_folder(root: Path, size: int) -> Splits:
     """The training split may be missing, for measuring alone."""
-    held_out = next((root / name for name in ("val", "test") if (root / name).is_dir()), None)
+    training, held_out = _split_folder(root, _TRAINING), _split_folder(root, _HELD_OUT)
     if held_out is None:
         raise UsageError(
             f"Found neither val/ nor test/ in {root.absolute()}. "
             "Set data.root to a folder with train/<class>/ and val/<class>/ or test/<class>/."
         )
-    val, train = _list_images(held_out), _list_images(root / "train") if (root / "train").is_dir() else []
+    val, train = _list_images(held_out), _list_images(training) if training else []
     seen = [{name for _, name in split} for split in (train, val)]
+    if train and not seen[0] & seen[1]:
+        raise UsageError(
+            f"{held_out} shares no class with {training}: it has {', '.join(sorted(seen[1])[:5])}, and that has "
+            f"{', '.join(sorted(seen[0])[:5])}. Put its images in folders named after their classes."
+        )
     # One numbering for both splits, so that a class missing from one shifts no label.
     classes = sorted(seen[0] | seen[1])
     if train and (lonely := sorted(seen[0] ^ seen[1])):
         log.warning("%d classes are in only one split of %s: %s", len(lonely), root, ", ".join(lonely[:10]))
-    return Splits(root.resolve().name, _samples(train, classes, size) if train else None, _samples(val, classes, size))
+    numbers, scales = {name: k for k, name in enumerate(classes)}, full_scales([path for path, _ in train + val])
+
+    def samples(found: list[tuple[Path, str]]) -> Samples:
+        files = _Files([path for path, _ in found], size, scales)
+        fits = len(found) * 3 * size**2 <= _CACHE_BYTES
+        inputs = torch.stack([files[k] for k in range(len(found))]) if fits else files
+        names = [path.relative_to(root).as_posix() for path in files.paths]
+        return Samples(inputs, [numbers[name] for _, name in found], classes, names)
+
+    return Splits(root.resolve().name, samples(train) if train else None, samples(val))

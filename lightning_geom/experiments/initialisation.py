@@ -1,10 +1,14 @@
 """The `init` group: each function sets a network's weights in place."""
 
+import argparse
 import logging
+import pathlib
 from collections.abc import Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 import torchvision
 from huggingface_hub import hf_hub_download
@@ -16,6 +20,16 @@ from lightning_geom._errors import unknown
 
 log = logging.getLogger(__name__)
 
+_WEIGHT_KEYS = ("state_dict", "model_state_dict", "model", "model_state", "net", "network", "weights", "module")
+# Hyperparameters are often saved as these. Building one runs no code of the file's choosing.
+_HARMLESS: list[Any] = [
+    argparse.Namespace,
+    SimpleNamespace,
+    pathlib.PurePosixPath,
+    pathlib.PureWindowsPath,
+    type(Path()),
+]
+
 
 def weighted_layers(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)}
@@ -26,6 +40,10 @@ def he(model: nn.Module) -> None:
         nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
         if layer.bias is not None:
             nn.init.zeros_(layer.bias)
+
+
+def keep(model: nn.Module) -> None:
+    """The weights stay as the model built them."""
 
 
 def random_features(model: nn.Module, frozen: int | None, gain: float, seed: int) -> None:
@@ -63,12 +81,22 @@ def _load(model: nn.Module, state: Mapping[str, Tensor], origin: object) -> None
     model.load_state_dict(state, strict=False)
 
 
+def _numpy_scalars() -> list[Any]:
+    """What it takes to load a NumPy number, such as a best accuracy, under the names of NumPy 1 and 2."""
+    scalar = np.float64().__reduce__()[0]
+    kinds = [type(np.dtype(name)) for name in ("float32", "float64", "int32", "int64", "bool")]
+    return [*((scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")), np.dtype, *kinds]
+
+
 def read_checkpoint(path: str) -> Any:
     file = Path(path).expanduser()
     if not file.is_file():
         raise ValueError(f"There is no checkpoint file at {file.absolute()}.")
     try:
-        return torch.load(file, map_location="cpu", weights_only=True)
+        if file.suffix == ".safetensors":
+            return load_file(file)
+        with torch.serialization.safe_globals([*_HARMLESS, *_numpy_scalars()]):
+            return torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:
         raise ValueError(
             f"{file} is damaged, or holds more than tensors and plain values ({type(error).__name__}). "
@@ -76,18 +104,30 @@ def read_checkpoint(path: str) -> Any:
         ) from error
 
 
+def _is_state_dict(value: Any) -> bool:
+    return isinstance(value, Mapping) and len(value) > 0 and all(isinstance(v, Tensor) for v in value.values())
+
+
+def _is_copy(prefix: str) -> bool:
+    return "ema" in prefix or "teacher" in prefix
+
+
 def checkpoint(model: nn.Module, path: str | None) -> None:
     if path is None:
         raise ValueError("init=checkpoint needs a file: add init.path=FILE.")
     content = read_checkpoint(path)
-    state = content.get("state_dict", content) if isinstance(content, Mapping) else None
-    if not state or not all(isinstance(value, Tensor) for value in state.values()):
-        keys = list(state)[:6] if state else type(content).__name__
+    nested = [content[key] for key in _WEIGHT_KEYS if key in content] if isinstance(content, Mapping) else []
+    state = next(filter(_is_state_dict, [*nested, content]), None)
+    if state is None:
+        keys = list(content)[:6] if isinstance(content, Mapping) else type(content).__name__
         raise ValueError(f"{path} is neither a Lightning checkpoint nor a state dict: it holds {keys}.")
+    state = {key.replace("_orig_mod.", ""): value for key, value in state.items()}
     # A network saved from inside a wrapper has one prefix on every key, such as `model.`.
     own = next(iter(model.state_dict()))
-    prefix = next((key.removesuffix(own) for key in state if f".{key}".endswith(f".{own}")), "")
-    _load(model, {key.removeprefix(prefix): value for key, value in state.items()}, path)
+    prefix = min((key.removesuffix(own) for key in state if f".{key}".endswith(f".{own}")), key=_is_copy, default="")
+    if beside := [key for key in state if not key.startswith(prefix)]:
+        log.info("Loading %s* from %s. Left out: %s", prefix, path, ", ".join(beside[:6]))
+    _load(model, {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}, path)
 
 
 def _published(architecture: str, weights: str) -> dict[str, Tensor]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import warnings
 from collections.abc import Sequence
 from functools import cached_property
@@ -10,21 +11,23 @@ from typing import Any
 
 import torch
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from hydra.utils import instantiate
-from lightning.pytorch import Callback, Trainer, seed_everything
+from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from omegaconf import DictConfig, OmegaConf
+from torch import nn
 
 from lightning_geom import GeometryMonitor
-from lightning_geom.experiments import loggers
+from lightning_geom.experiments import loggers, own
 from lightning_geom.experiments.classifier import Classifier
 from lightning_geom.experiments.datamodule import Data
 from lightning_geom.experiments.datasets import MissingData, digits, load_splits
 from lightning_geom.experiments.errors import UsageError, reading_options
-from lightning_geom.experiments.initialisation import checkpoint, read_checkpoint
+from lightning_geom.experiments.initialisation import checkpoint, keep, read_checkpoint
 from lightning_geom.experiments.series import find_checkpoints, is_series, track_checkpoints
 from lightning_geom.experiments.summary import print_layers
 
@@ -32,7 +35,6 @@ log = logging.getLogger("lightning_geom")
 
 # The processes that DDP starts run the command again, and must end up with the same data.
 _FALLBACK_VARIABLE = "LIGHTNING_GEOM_USES_DIGITS"
-_MODEL_FACTS = ("name", "input_size", "normalize", "default_data", "epochs", "lr", "layers", "pretrained")
 
 
 def _call(node: Any, *args: Any, without: Sequence[str] = (), **kwargs: Any) -> Any:
@@ -48,17 +50,41 @@ def _is_sweep() -> bool:
     return HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
 
 
+def _overrides() -> dict[str, str]:
+    """This job's overrides by key."""
+    words = HydraConfig.get().overrides.task if HydraConfig.initialized() else []
+    return {key.lstrip("+~"): value for key, _, value in (word.partition("=") for word in words)}
+
+
+def _is_overridden(key: str) -> bool:
+    return key in _overrides()
+
+
+def _swept(but: Sequence[str]) -> str:
+    """What tells this job from the others of its sweep."""
+    if not _is_sweep():
+        return ""
+    given = OverridesParser.create().parse_overrides([word for word in sys.argv[1:] if "=" in word and word[0] != "-"])
+    keys = [override.key_or_group for override in given if override.is_sweep_override()]
+    keys += list(HydraConfig.get().sweeper.get("params") or ())
+    return "".join(f"-{key}={value}" for key, value in _overrides().items() if key in keys and key not in but)
+
+
 class Job:
     """Each part is built on first use, so that a study pays only for what it needs."""
 
     def __init__(self, config: DictConfig, folder: Path) -> None:
         self.config, self.folder = config, folder
         self.notice: str | None = None
+        self.accuracy: float | None = None
         self.outputs: dict[str, Any] = {}
 
     @cached_property
-    def data(self) -> Data:
+    def data(self) -> Any:
         config, model = self.config.data, self.config.model
+        if "_target_" in config:
+            with reading_options("data"):
+                return own.datamodule(config)
         automatic = config.name == "auto"
         with reading_options("data"):
             try:
@@ -78,18 +104,22 @@ class Job:
             options = {key: config[key] for key in ("batch_size", "num_workers", "mirror", "limit")}
             return Data(splits, model.input_size, model.normalize, **options)
 
-    def model(self, init: Any = None) -> Classifier:
+    def model(self, init: Any = None) -> Any:
         """A new model, with the weights that `init` gives: by default the config's."""
         config, data = self.config, self.data
         seed_everything(config.seed, workers=True, verbose=False)
         with reading_options("model"):
-            network = _call(config.model, without=_MODEL_FACTS, shape=data.shape, classes=data.classes)
+            network = own.network(config.model, data)
         with reading_options("init"):
             node = OmegaConf.create(init) if init else config.init
             reads_file = node.get("name") == "checkpoint"
             if node.get("path") and not reads_file and not _is_sweep():
                 raise ValueError("init.path is read only by init=checkpoint. Add that, or remove the path.")
+            if node.get("name") == "he" and type(network) is not nn.Sequential and not _is_overridden("init"):
+                node.name, node._target_ = "keep", f"{keep.__module__}.keep"  # It may come with its weights.
             _call(node, network, without=["name"] if reads_file else ["name", "path"])
+        if isinstance(network, LightningModule):
+            return network
         with reading_options("optimizer"):
             optimizer = _call(config.optimizer, without=["one_cycle"], _partial_=True)
             optimizer([torch.zeros(1)])  # Bad options show here, and not in the middle of `fit`.
@@ -122,10 +152,14 @@ class Job:
         config = self.config
         if config.study and "data" not in vars(self):
             return str(config.name or "study")
-        data = self.data.splits.name
+        data = self.data_name
         if config.name is None:
-            return f"{config.model.name}-{data}-{config.init.name}"
-        return str(config.name) if config.name == data else f"{config.name}-{data}"
+            return f"{config.model.name}-{data}-{config.init.name}" + _swept(but=("model", "data", "init"))
+        return (str(config.name) if config.name == data else f"{config.name}-{data}") + _swept(but=("name", "data"))
+
+    @property
+    def data_name(self) -> str:
+        return self.data.splits.name if isinstance(self.data, Data) else own.short_name(self.config.data)
 
     @cached_property
     def logger(self) -> Logger:
@@ -138,7 +172,7 @@ class Job:
             logger.log_hyperparams(config)  # type: ignore[arg-type]
         return logger
 
-    def run(self, model: Classifier, callbacks: list[Callback]) -> Trainer:
+    def run(self, model: LightningModule, callbacks: list[Callback]) -> Trainer:
         """Train `model`, or only measure it with `train=false`."""
         config = self.config
         if config.resume is not None:
@@ -155,7 +189,8 @@ class Job:
         if trainer.is_global_zero and monitor is not None and monitor.history:
             print_layers(monitor.history)
         accuracy = trainer.callback_metrics.get("val/accuracy")
-        self.outputs["accuracy"] = accuracy is not None and f"{float(accuracy):.2%} on held-out {self.data.splits.name}"
+        self.accuracy = None if accuracy is None else float(accuracy)
+        self.outputs["accuracy"] = accuracy is not None and f"{float(accuracy):.2%} on held-out {self.data_name}"
         self.outputs["checkpoint"] = getattr(trainer.checkpoint_callback, "best_model_path", None)
         self._list_files(monitor.dirpath if monitor else None)
         return trainer
@@ -197,8 +232,10 @@ def _quieten() -> None:
         logging.getLogger(client).setLevel(logging.WARNING)
 
 
-def run_job(config: DictConfig) -> None:
+def run_job(config: DictConfig) -> float | None:
+    """Returns the validation accuracy, for a sweeper to optimise."""
     _quieten()
+    own.complete(config)
     job = Job(config, Path(HydraConfig.get().runtime.output_dir))
     failed = True
     try:
@@ -223,3 +260,4 @@ def run_job(config: DictConfig) -> None:
                 print(f"{label + ':':<17}{value}")
         if job.notice:
             log.warning(job.notice)
+    return job.accuracy

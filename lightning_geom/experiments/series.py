@@ -6,8 +6,10 @@ import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from lightning.pytorch import LightningDataModule
 from lightning.pytorch.loggers import Logger
 from torch import nn
 
@@ -18,7 +20,7 @@ from lightning_geom.experiments.initialisation import checkpoint, read_checkpoin
 
 log = logging.getLogger("lightning_geom")
 
-_SUFFIXES = (".ckpt", ".pt", ".pth")
+_SUFFIXES = (".ckpt", ".pt", ".pth", ".safetensors")
 
 
 class Checkpoint(NamedTuple):
@@ -61,11 +63,17 @@ def find_checkpoints(path: str) -> list[Checkpoint]:
 
 
 def track_checkpoints(
-    model: nn.Module, data: Data, checkpoints: list[Checkpoint], options: dict[str, Any], logger: Logger
+    model: nn.Module, data: Any, checkpoints: list[Checkpoint], options: dict[str, Any], logger: Logger
 ) -> Tracker:
     """`options` are those of the monitor, of which the schedule does not apply."""
     accepted = {name: value for name, value in options.items() if name in inspect.signature(Tracker).parameters}
-    accepted.setdefault("forward_fn", lambda module, batch: module(data.prepare(batch[0])))
+    if isinstance(data, Data):
+        model.on_after_batch_transfer = lambda batch, _: (data.prepare(batch[0]), batch[1])  # type: ignore[assignment]
+    else:  # Without a Trainer, only the module's hooks run.
+        for hook in ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"):
+            if getattr(type(data), hook) is not getattr(LightningDataModule, hook):
+                setattr(model, hook, getattr(data, hook))
+        data.trainer = SimpleNamespace(training=False)
     tracker = Tracker(model, data.val_dataloader(), **accepted)
     for step, epoch, path in checkpoints:
         with reading_options("init"):

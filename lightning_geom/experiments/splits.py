@@ -11,8 +11,9 @@ from torch.utils.data import Dataset
 class Samples(Dataset[tuple[Tensor, int]]):
     """Images as C x H x W bytes, or float vectors. `inputs` is a tensor, or loads them on demand."""
 
-    def __init__(self, inputs: Any, targets: Sequence[int], classes: Sequence[Any]) -> None:
+    def __init__(self, inputs: Any, targets: Sequence[int], classes: Sequence[Any], files: Sequence[str] = ()) -> None:
         self.inputs, self.targets, self.classes = inputs, list(targets), [str(name) for name in classes]
+        self.samples = list(zip(files, targets, strict=False))  # As torchvision lists them.
 
     def __len__(self) -> int:
         return len(self.targets)

@@ -22,8 +22,12 @@ def full_precision() -> Iterator[None]:
         for device_type in ("cpu", "cuda"):
             if torch.is_autocast_enabled(device_type):
                 stack.enter_context(torch.autocast(device_type, enabled=False))
-        matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-        if matmul.fp32_precision not in ("none", "ieee"):
+        matmul = getattr(torch.backends.mkldnn, "matmul", None)
+        if matmul is None:  # Older versions of torch have one setting for all devices.
+            if (precision := torch.get_float32_matmul_precision()) == "medium":
+                stack.callback(torch.set_float32_matmul_precision, precision)
+                torch.set_float32_matmul_precision("high")
+        elif matmul.fp32_precision not in ("none", "ieee"):
             stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
             matmul.fp32_precision = "ieee"
         yield

@@ -32,7 +32,9 @@ def class_labels(value: Any) -> list[int] | list[str] | None:
 
 def _code(name: str) -> int:
     # A hash gives a name the same number in every batch and on every rank.
-    return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), "little", signed=True)
+    return int.from_bytes(
+        hashlib.blake2b(name.encode(errors="backslashreplace"), digest_size=8).digest(), "little", signed=True
+    )
 
 
 def label_codes(labels: Labels, rows: Tensor) -> Tensor:

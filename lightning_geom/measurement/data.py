@@ -6,15 +6,15 @@ from typing import Any
 
 from lightning_geom.measurement.options import Options
 from lightning_geom.probing.ranks.group import Ranks
-from lightning_geom.probing.samples.probe import Batching, Probe, draw_probe
+from lightning_geom.probing.samples.probe import Batching, Draw, Probe, draw_probe
 from lightning_geom.probing.samples.sources import is_stream
 
 
 @dataclass(frozen=True)
 class Data:
-    """`draw(batching)` gives the probe on every rank. If `can_rebatch`, it may be called again."""
+    """`draw(batching, largest_batch)` gives the probe on every rank. If `can_rebatch`, it may be called again."""
 
-    draw: Callable[[Batching], Probe]
+    draw: Callable[[Batching, int | None], Probe]
     origin: str
     split: str | None = None
     can_rebatch: bool = False
@@ -30,9 +30,16 @@ def on_first_rank(ranks: Ranks, draw: Callable[[], Probe]) -> Probe:
     return own or outline  # type: ignore[return-value]
 
 
-def drawn_from(data: Any, options: Options, ranks: Ranks, origin: str, split: str | None = None) -> Data:
-    def draw(batching: Batching) -> Probe:
-        size, seed = options.probe_size, options.seed
-        return on_first_rank(ranks, lambda: draw_probe(data, size, seed, options.label_fn, origin, batching))
+def drawn_from(
+    data: Any, options: Options, ranks: Ranks, origin: str, split: str | None = None, batch_size: int | None = None
+) -> Data:
+    """`batch_size` is the most for data that come with no loader."""
+
+    def check_size(need: int) -> None:
+        options.check_memory(need, "a smaller `probe_size`")
+
+    def draw(batching: Batching, largest_batch: int | None) -> Probe:
+        request = Draw(options.probe_size, options.seed, options.label_fn, origin, batching, check_size)
+        return on_first_rank(ranks, lambda: draw_probe(data, request, batch_size, largest_batch))
 
     return Data(draw, origin, split, can_rebatch=not is_stream(data))

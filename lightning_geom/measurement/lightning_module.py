@@ -45,7 +45,7 @@ def is_lightning_module(model: nn.Module) -> bool:
     return any(kind.__name__ == "LightningModule" for kind in type(model).__mro__)
 
 
-def _overrides(model: nn.Module, method: str) -> bool:
+def overrides(model: nn.Module, method: str) -> bool:
     owner = next(kind for kind in type(model).__mro__ if method in vars(kind))
     return not owner.__module__.startswith(("lightning.pytorch.core", "pytorch_lightning.core"))
 
@@ -93,13 +93,13 @@ class ModuleRuntime(Runtime):
 
     def steps(self, split: str | None) -> list[Caller]:
         names = dict.fromkeys([_STEPS[split or "validation"], *_STEPS.values()])
-        own = [name for name in names if _overrides(self.model, name)]
+        own = [name for name in names if overrides(self.model, name)]
         return [Caller(partial(_run_step, self.model, name), name, is_step=True) for name in own]
 
     def transfer(self, batch: Any) -> Any:
         model = self.model
         batch = model.on_before_batch_transfer(batch, 0)
-        if _overrides(model, "transfer_batch_to_device"):
+        if "transfer_batch_to_device" in vars(model) or overrides(model, "transfer_batch_to_device"):
             batch = model.transfer_batch_to_device(batch, self.device, 0)
         else:
             batch = super().transfer(batch)

@@ -1,6 +1,7 @@
 """The options that `measure`, `Tracker` and the callbacks share, checked once."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -38,10 +39,18 @@ def check_count(name: str, value: Any, least: int, optional: bool = False) -> No
         raise ValueError(f"`{name}` must be {allowed}, got {value!r}.")
 
 
+def _class_at(path: Any) -> type[nn.Module] | None:
+    """The class that a string such as "torch.nn.ReLU" names, as a config file must give it."""
+    module, _, name = path.rpartition(".") if isinstance(path, str) else ("", "", "")
+    found = getattr(sys.modules.get(module), name, None)
+    return found if isinstance(found, type) and issubclass(found, nn.Module) else None
+
+
 def _selectors(layers: Layers) -> list[Selector] | None:
     if layers is None or layers == "auto":
         return None
     found = [layers] if isinstance(layers, str | type | nn.Module) else list(layers)
+    found = [_class_at(item) or item for item in found]
     for item in found:
         if not isinstance(item, str) and not (isinstance(item, type) and issubclass(item, nn.Module)):
             raise TypeError(f"`layers` takes module names, globs and module classes, got a {type(item).__name__}.")
@@ -100,6 +109,10 @@ class Options:
 
     def sketch(self) -> Sketch | None:
         return None if self.max_features is None else Sketch(self.max_features, self.seed)
+
+    def pass_sketch(self) -> Sketch | None:
+        """Whole rows wait for their sketch until after the pass, if a quantity needs them."""
+        return None if self.needs("exact") else self.sketch()
 
     def check_model(self, model: nn.Module) -> None:
         check_selectors(model, self.layers or ())

@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from lightning_geom._errors import is_out_of_memory
 from lightning_geom.measurement.data import Data
+from lightning_geom.measurement.memory import held_bytes, pass_bytes
 from lightning_geom.measurement.options import Options
 from lightning_geom.probing.layers.layout import REORDERED
 from lightning_geom.probing.layers.plan import Plan, Request, make_plan
@@ -11,8 +12,7 @@ from lightning_geom.probing.runtime import Runtime
 from lightning_geom.probing.samples.probe import Batching, Probe
 
 
-def plan_measurement(runtime: Runtime, probe: Probe, data: Data, options: Options) -> tuple[Probe, Plan]:
-    """The plan, with the probe that it is for: the same samples, perhaps in other batches."""
+def _working_plan(runtime: Runtime, probe: Probe, data: Data, options: Options) -> tuple[Probe, Plan]:
     request = Request(
         layers=options.layers,
         also=options.reference_layer,
@@ -31,7 +31,7 @@ def plan_measurement(runtime: Runtime, probe: Probe, data: Data, options: Option
     def rebatched(batching: Batching) -> tuple[Probe, Plan] | None:
         if data.can_rebatch and len(probe.trials) > 1:
             with suppress(Exception):  # The first outcome is the one to report.
-                return plan_for(data.draw(batching))
+                return plan_for(data.draw(batching, None))
         return None
 
     try:
@@ -46,3 +46,12 @@ def plan_measurement(runtime: Runtime, probe: Probe, data: Data, options: Option
         if other is not None and not other[1].stops_short:
             return other
     return first
+
+
+def plan_measurement(runtime: Runtime, probe: Probe, data: Data, options: Options) -> tuple[Probe, Plan]:
+    """The plan, with the probe that it is for: the same samples, perhaps in other batches."""
+    probe, plan = _working_plan(runtime, probe, data, options)
+    room = runtime.ranks.broadcast(options.max_memory_gib * 2**30 - held_bytes(runtime.model, probe, plan, options))
+    if plan.sample_bytes <= room < pass_bytes(probe, plan) and data.can_rebatch and len(probe.trials) > 1:
+        probe = data.draw("even", int(room // plan.sample_bytes))
+    return probe, plan

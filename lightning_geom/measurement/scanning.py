@@ -17,10 +17,12 @@ from lightning_geom.measurement.faults import Faults
 from lightning_geom.measurement.options import Options
 from lightning_geom.measurement.state import State
 from lightning_geom.measurement.tracker import Tracker
-from lightning_geom.probing.layers.capture import stored_width
 from lightning_geom.probing.runtime import Runtime
+from lightning_geom.probing.samples.labels import could_hold_labels, read_columns
 from lightning_geom.probing.samples.probe import WholeSet
 from lightning_geom.probing.samples.sources import Source, is_stream, open_source
+
+_NO_LABELS = "Found no class labels in the data. Name them with `label_fn`."
 
 
 @dataclass
@@ -38,27 +40,54 @@ class Scan:
         return self.points.score.nan_to_num(-1.0).argsort(descending=True, stable=True).tolist()
 
 
-def _open(runtime: Runtime, data: Any, seed: int) -> Source:
-    source = None if is_stream(data) else open_source(data, seed)
+def _open(runtime: Runtime, data: Any, seed: int, batch_size: int | None) -> Source:
+    source = None if is_stream(data) else open_source(data, seed, batch_size, most=None)
     if source is None or source.ready_batched:
         raise ProbeError("A scan names samples by index, so `data` must be a batch or a map-style data set of samples.")
-    sizes = runtime.ranks.gather(len(source.indices))
-    if len(set(sizes)) > 1 or sizes[0] < 2:
-        raise ProbeError(f"`data` must be the same 2 or more samples on every rank, but its sizes are {sizes}.")
+    # A sampler of the user's own may give each rank its share alone.
+    shares = runtime.ranks.gather((source.length, source.indices))
+    if len({length for length, _ in shares}) > 1 or len(source.indices) < 2:
+        raise ProbeError(
+            f"`data` must be the same 2 or more samples on every rank, but its sizes are {[len(s) for _, s in shares]}."
+        )
+    if any(indices != source.indices for _, indices in shares):
+        source.indices = sorted({index for _, indices in shares for index in indices})
     return source
 
 
-def scan(runtime: Runtime, data: Any, split: str | None, options: Options, faults: Faults) -> Scan:
-    source, ranks = _open(runtime, data, options.seed), runtime.ranks
-    whole = Data(partial(WholeSet, source), "`data`", split, can_rebatch=True)
-    tracker = Tracker._of(runtime, whole, options, State(), faults)
-    (tap,), size = tracker._prepare().plan.taps, len(source.indices)
-    # The rows, and a centred copy that may be float64.
-    need = size * stored_width(tap, options.sketch()) * (tap.dtype.itemsize + 8)
-    options.check_memory(need, "a narrower `layer`, a smaller `max_features`, `pooling`, or less `data`")
-    rows, _, labels = tracker._capture(options.sketch())
+@dataclass(frozen=True)
+class ScanSetup:
+    runtime: Runtime
+    data: Any
+    split: str | None
+    batch_size: int | None  # The most for data that come with no loader.
+    options: Options
+    faults: Faults
+
+    def tracker(self) -> tuple[Source, Tracker]:
+        source = _open(self.runtime, self.data, self.options.seed, self.batch_size)
+        whole = Data(partial(WholeSet, source), "`data`", self.split, can_rebatch=True)
+        tracker = Tracker._of(self.runtime, whole, self.options, State(), self.faults)
+        tracker._check_memory()
+        return source, tracker
+
+
+def check_scan(setup: ScanSetup) -> None:
+    """Raise now what a scan would raise for memory or for want of labels."""
+    prepared = setup.tracker()[1]._prepare()
+    example, label_fn = prepared.probe.example, setup.options.label_fn
+    with setup.runtime.passes(prepared.plan.caller) as run:
+        columns = run(example, partial(read_columns, count=example.count, label_fn=label_fn))
+    if not could_hold_labels(columns, prepared.plan.label_use):
+        raise ProbeError(_NO_LABELS)
+
+
+def scan(setup: ScanSetup) -> Scan:
+    (source, tracker), ranks = setup.tracker(), setup.runtime.ranks
+    rows, prepared, labels = tracker._capture(setup.options.sketch())
+    (tap,), size = prepared.plan.taps, prepared.probe.size
     if labels.classes is None:
-        raise ProbeError("Found no class labels in the data. Name them with `label_fn`.")
+        raise ProbeError(_NO_LABELS)
 
     with full_precision():
         cloud = PointCloud(rows[tap.name])
@@ -66,5 +95,5 @@ def scan(runtime: Runtime, data: Any, split: str | None, options: Options, fault
             raise ProbeError(f"{tap.name} has NaN or infinite activations.")
         share = torch.arange(size, device=cloud.rows.device).tensor_split(ranks.world_size)[ranks.rank]
         found = hardness(cloud, Classes(label_codes(labels.classes, cloud.rows)), share)
-    parts = runtime.ranks.gather([column.cpu() for column in found])
+    parts = ranks.gather([column.cpu() for column in found])
     return Scan(source, tap.name, labels.classes, Hardness(*map(torch.cat, zip(*parts, strict=True))))

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from lightning_geom.measurement.encoding import decode, encode
+from lightning_geom.measurement.sealing import seal, unseal
 from lightning_geom.measurement.snapshot import Snapshot
-from lightning_geom.probing.samples.batches import Batch, tensors
+from lightning_geom.probing.samples.batches import Batch
 from lightning_geom.probing.samples.probe import Probe
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 # Older snapshots, but for the first, go into a checkpoint without their histograms.
 _WHOLE_SNAPSHOTS = 64
-_TENSOR_BYTES = 46_000_000
 
 
 def _is_plain(value: Any) -> bool:
@@ -46,25 +46,56 @@ class State:
     baseline: Snapshot | None = None
     start: dict[str, Tensor] = field(default_factory=dict)
     probe_identity: str = ""
+    settings: dict[str, str] = field(default_factory=dict)  # Those under which the history was measured.
     copied: list[Batch] = field(default_factory=list)  # A probe from a stream, which cannot be drawn again.
-    streamed: Probe | None = None  # One from a stream that the user gave. It lasts for a second `fit`.
+    folder: str = ""  # Where that is kept.
+    probe: Probe | None = None  # Once drawn. It is never saved.
+    _key: bytes | None = None
+    _sealed: dict[str, dict[str, Any]] = field(default_factory=dict)
     _compressed: dict[tuple[int, bool], bytes] = field(default_factory=dict)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"probe": None}
+
+    @property
+    def can_save_copies(self) -> bool:
+        return bool(self.history and self.copied) and _is_plain([batch.data for batch in self.copied])
+
+    def unlock(self, identity: str, key: bytes) -> bool:
+        """Open the stored start with the probe's key. If it is that of another probe, drop it and return False."""
+        opened = {name: unseal(sealed, key) for name, sealed in self._sealed.items() if name not in self.start}
+        is_same = self.probe_identity in ("", identity) and all(start is not None for start in opened.values())
+        if is_same:
+            self.start |= {name: start for name, start in opened.items() if start is not None}
+        else:
+            self.start = {}
+        if not is_same or self._key not in (None, key):
+            self._sealed = {}
+        self.probe_identity, self._key = identity, key
+        return is_same
+
     def state_dict(self, complete: bool = False) -> dict[str, Any]:
-        """Builtins and tensors only, so that the checkpoint loads where this package is missing."""
+        """Builtins and tensors only, so that the checkpoint loads where this package is missing.
+
+        It holds no sample, unless it is `complete`, for another process of this job.
+        """
         old = range(1, 0 if complete else len(self.history) - _WHOLE_SNAPSHOTS)
         keys = [(number, number not in old) for number in range(len(self.history))]
         self._compressed = {key: self._compressed.get(key) or _compress(self.history[key[0]], key[1]) for key in keys}
-        copied = [[batch.data, batch.count] for batch in self.copied]
-        size = sum(tensor.nbytes for tensor in [*self.start.values(), *tensors([data for data, _ in copied])])
+        if self._key is not None:
+            self._sealed |= {
+                name: seal(start, self._key) for name, start in self.start.items() if name not in self._sealed
+            }
         return {
             "version": STATE_VERSION,
             "run_id": self.run_id,
             "history": _bytes_tensor(b"".join(self._compressed.values())),
             "baseline": _bytes_tensor(_compress(self.baseline, True) if self.baseline else b""),
-            "start": dict(self.start),
+            "sealed_start": dict(self._sealed),
             "probe_identity": self.probe_identity,
-            "copied": copied if self.history and size <= _TENSOR_BYTES and _is_plain(copied) else [],
+            "settings": dict(self.settings),
+            "folder": self.folder,
+            "copied": [[batch.data, batch.count] for batch in self.copied] if complete and self.can_save_copies else [],
         }
 
     @classmethod
@@ -78,7 +109,10 @@ class State:
             run_id=state["run_id"],
             history=_snapshots(state["history"]),
             baseline=next(iter(_snapshots(state["baseline"])), None),
-            start={name: tensor.cpu() for name, tensor in state["start"].items()},
+            start={name: tensor.cpu() for name, tensor in state.get("start", {}).items()},  # Version 1 did not seal it.
+            _sealed=dict(state.get("sealed_start", {})),
+            settings=dict(state.get("settings", {})),
+            folder=state.get("folder", ""),
             probe_identity=state["probe_identity"],
             copied=[Batch(data, count, transferred=True) for data, count in state["copied"]],
         )

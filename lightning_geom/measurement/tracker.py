@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,20 +10,22 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from lightning_geom._errors import Note
-from lightning_geom.functional._cloud import DENSE_ROWS
 from lightning_geom.measurement import options as defaults
 from lightning_geom.measurement.data import Data, drawn_from
 from lightning_geom.measurement.evaluation import Shared, evaluate
 from lightning_geom.measurement.faults import Faults
 from lightning_geom.measurement.keys import Keys
+from lightning_geom.measurement.memory import check_memory
 from lightning_geom.measurement.options import Layers, Options, check_count, reject_unknown
 from lightning_geom.measurement.planning import plan_measurement
+from lightning_geom.measurement.resuming import changed_curves, settings_of
+from lightning_geom.measurement.sealing import probe_key
 from lightning_geom.measurement.snapshot import Snapshot
 from lightning_geom.measurement.state import State
 from lightning_geom.measurement.wrappers import is_first_process, loop_runtime
 from lightning_geom.metrics._resolve import Metrics
 from lightning_geom.probing.layers.calling import ForwardFn
-from lightning_geom.probing.layers.capture import capture, own_batches, stored_width
+from lightning_geom.probing.layers.capture import capture, own_batches
 from lightning_geom.probing.layers.masks import MaskFn
 from lightning_geom.probing.layers.plan import Plan
 from lightning_geom.probing.layers.pooling import Pooling
@@ -36,7 +38,7 @@ from lightning_geom.probing.state.randomness import kept_randomness
 from lightning_geom.probing.state.weights import Weights, init_gaussian, load_weights
 
 if TYPE_CHECKING:
-    from lightning_geom.reporting.outputs import Outputs
+    from lightning_geom.reporting.outputs import Claim, Outputs
 
 
 @dataclass
@@ -78,6 +80,8 @@ class Tracker:
     torch.Size([100, 32])
     """
 
+    _dirpath: str | PathLike[str] | None
+
     def __init__(
         self,
         model: nn.Module,
@@ -108,17 +112,17 @@ class Tracker:
         faults.is_rank_zero = runtime.ranks.rank == 0
         self._attach(runtime, drawn_from(data, options, runtime.ranks, "`data`"), options, State(), faults)
         self._wants_baseline, self._wants_report = random_baseline, report
-        self._dirpath = None if dirpath is None else Path(dirpath).expanduser().absolute()
+        self._dirpath = dirpath if dirpath is None or "://" in str(dirpath) else Path(dirpath).expanduser().absolute()
 
     def _attach(self, runtime: Runtime, data: Data, options: Options, state: State, faults: Faults) -> None:
         self._runtime, self._data, self._options, self._state, self._faults = runtime, data, options, state, faults
-        self._probe: Probe | None = None
         self._prepared: _Prepared | None = None
         self._wants_baseline = self._wants_report = False
         self._dirpath = None
         self._outputs: Outputs | None = None
-        # Whole rows wait for their sketch until after the pass, if a quantity needs them.
-        self._sketch = None if options.needs("exact") else options.sketch()
+        self._claim: Claim | None = None
+        self._is_unlocked = False
+        self._sketch = options.pass_sketch()
 
     @classmethod
     def _of(cls, runtime: Runtime, data: Data, options: Options, state: State, faults: Faults) -> "Tracker":
@@ -138,8 +142,10 @@ class Tracker:
         return self._state.baseline
 
     @property
-    def dirpath(self) -> Path | None:
-        return self._dirpath
+    def dirpath(self) -> Any:
+        """Where the files go: a `Path`, or a string for a URL."""
+        folder = self._dirpath if self._outputs is None else self._outputs.folder
+        return folder if folder is None or isinstance(folder, Path) else str(folder)
 
     def measure(self, step: int | None = None, epoch: int = 0) -> Snapshot:
         """Measure the current weights, add the snapshot to `history`, and write the files.
@@ -181,7 +187,8 @@ class Tracker:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue from that state. The stored run in `dirpath` continues too."""
-        self._state, self._outputs = State.from_state_dict(state_dict), None
+        self._state = replace(State.from_state_dict(state_dict), probe=self._state.probe)
+        self._outputs, self._is_unlocked = None, False
 
     def __str__(self) -> str:
         prepared = self._prepared
@@ -200,18 +207,20 @@ class Tracker:
 
     def _open_outputs(self) -> "Outputs | None":
         if self._outputs is None and self._dirpath is not None and is_first_process():
-            from lightning_geom.reporting.outputs import Outputs  # It loads matplotlib.
+            from lightning_geom.reporting.outputs import Outputs, claim_folder  # It loads matplotlib.
 
-            name = self._dirpath.parent.name if self._dirpath.name == "geometry" else self._dirpath.name
             faults = Faults("Tracker", "nothing")  # A full disk must not end the user's loop.
-            self._outputs = Outputs(name, self._dirpath, self._state, self._wants_report, faults, draws_first=True)
+            self._claim = claim_folder(self._dirpath, faults)
+            folder = self._claim.folder
+            name = folder.parent.name if folder.name == "geometry" else folder.name
+            self._outputs = Outputs(name, folder, self._state, self._wants_report, faults, draws_first=True)
         return self._outputs
 
     def _prepare(self) -> _Prepared:
         if self._prepared is None:
-            self._probe = self._probe or self._data.draw("even")
-            prepared = _Prepared(*plan_measurement(self._runtime, self._probe, self._data, self._options))
-            self._probe = prepared.probe
+            self._state.probe = self._state.probe or self._data.draw("even", None)
+            prepared = _Prepared(*plan_measurement(self._runtime, self._state.probe, self._data, self._options))
+            self._state.probe = prepared.probe
             self._faults.note(prepared.plan.notes)
             prepared.probe.scatter(self._runtime.ranks, own_batches(self._runtime, prepared.plan, prepared.probe))
             self._prepared = prepared
@@ -228,20 +237,28 @@ class Tracker:
             self._faults.note(prepared.labels.notes)
         return rows, prepared, prepared.labels
 
-    def _check_memory(self, prepared: _Prepared) -> None:
-        size, taps = prepared.probe.size, prepared.plan.taps
-        widths = [stored_width(tap, self._sketch) for tap in taps]
-        rows = size * sum(width * tap.dtype.itemsize for width, tap in zip(widths, taps, strict=True))
-        # Beside the rows: float64 copies of a layer and its reference, and some 24 float64 tables of pairs.
-        work = 8 * (2 * size * max(widths) + 24 * min(size, DENSE_ROWS) ** 2)
-        self._options.check_memory(
-            rows + work, "fewer `layers`, a smaller `probe_size` or `max_features`, or `pooling`"
-        )
+    def _check_memory(self, copies_of_weights: int = 0) -> None:
+        prepared = self._prepare()
+        with self._runtime.ranks.together():
+            check_memory(self._runtime.model, prepared.probe, prepared.plan, self._options, copies_of_weights)
+
+    def _unlock_start(self) -> None:
+        """The first rank holds the start, and the samples that open it."""
+        probe, ranks = self._prepare().probe, self._runtime.ranks
+        with ranks.together():
+            key = probe_key(probe) if ranks.rank == 0 and self._options.needs("start") else b""
+            is_same = ranks.broadcast(self._state.unlock(probe.identity, key))
+        self._is_unlocked = True
+        if not is_same:
+            self._faults.report(
+                "The probe differs from the checkpoint's, so curves may jump and cka_to_start starts again. "
+                "A fixed `probe` with the same `probe_size` and `seed` avoids this"
+            )
 
     def _snapshot(self, starts: dict[str, Tensor] | None, warns: bool = True) -> Snapshot:
         """All ranks run the model on their share of the probe, and the first computes the geometry for all."""
         ranks, options = self._runtime.ranks, self._options
-        self._check_memory(self._prepare())
+        self._check_memory()
         rows, prepared, labels = self._capture(self._sketch)
         snapshot = Snapshot()
         notes: list[Note] = []
@@ -257,25 +274,26 @@ class Tracker:
 
     def _record(self, step: int, epoch: int, weights: Weights | None = None) -> Snapshot:
         """Add a snapshot to the history: of the current weights, or of a copy of earlier ones."""
-        state = self._state
+        state, settings = self._state, settings_of(self._options)
+        is_first_of_this_run = not self._is_unlocked
+        if is_first_of_this_run:
+            self._unlock_start()
         with ExitStack() as stack:
             if weights is not None:
+                self._check_memory(copies_of_weights=2)
                 stack.enter_context(self._runtime.scratch_weights())
                 load_weights(self._runtime.model, weights)
-            earlier, state.probe_identity = state.probe_identity, self._prepare().probe.identity
-            if earlier not in ("", state.probe_identity):
-                state.start = {}
-                self._faults.report(
-                    "The probe differs from the checkpoint's, so curves may jump and cka_to_start starts again. "
-                    "A fixed `probe` with the same `probe_size` and `seed` avoids this"
-                )
             snapshot = self._snapshot(state.start)
         snapshot.step, snapshot.epoch = step, epoch
+        if is_first_of_this_run and state.history:
+            self._faults.note(changed_curves(state.history[-1], snapshot, state.settings, settings))
+        state.settings = settings
         state.history.append(snapshot)
         return snapshot
 
     def _record_baseline(self) -> None:
         runtime = self._runtime
+        self._check_memory(copies_of_weights=1)
         with runtime.scratch_weights():
             with runtime.whole_weights():
                 init_gaussian(runtime.model, seed=self._options.seed)

@@ -38,7 +38,9 @@ class GaussianMeanWidth(GeometryMetric):
     def _merged(self, rows: Tensor | None) -> Extent:
         parts, k = [], self.num_directions
         if len(self.extents):
-            parts = [Extent(*row.split([1, 1, k, k, len(row) - 2 * k - 2])) for row in dim_zero_cat(self.extents)]
+            stored = dim_zero_cat(self.extents)
+            stored = stored if rows is None else stored.to(rows.device)  # `compute_on_cpu` moves it.
+            parts = [Extent(*row.split([1, 1, k, k, len(row) - 2 * k - 2])) for row in stored]
         if rows is not None:
             if parts and len(parts[0].centroid) != rows.shape[1]:
                 raise ValueError(

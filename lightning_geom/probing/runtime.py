@@ -16,7 +16,8 @@ from lightning_geom.probing.samples.batches import Batch, map_tensors
 from lightning_geom.probing.state.guard import is_copied, overridden, undisturbed
 from lightning_geom.probing.state.randomness import reseed
 from lightning_geom.probing.state.saved import SavedState
-from lightning_geom.probing.state.weights import scratch_weights
+from lightning_geom.probing.state.signals import deferred_signals
+from lightning_geom.probing.state.weights import Weights, copy_weights, scratch_weights
 
 T = TypeVar("T")
 
@@ -34,6 +35,7 @@ class Caller:
     description: str
     is_step: bool = False
     needs_grad: bool = False
+    may_skip_root: bool = False  # It may call inner modules that training reaches only through outer ones.
 
 
 class Runtime:
@@ -74,8 +76,12 @@ class Runtime:
     @contextmanager
     def scratch_weights(self) -> Iterator[None]:
         sharding.prepare(self._wrapper)
-        with scratch_weights(self.model, self.sharded):
+        with deferred_signals(), scratch_weights(self.model, self.sharded):
             yield
+
+    def copy_weights(self) -> Weights:
+        sharding.prepare(self._wrapper)
+        return copy_weights(self.model)
 
     def whole_weights(self) -> AbstractContextManager[Any]:
         """Inside, parameters have their whole shape."""
@@ -109,13 +115,16 @@ class Runtime:
         """Inside, the model can be run on batches. Each starts from the model's present state, and none changes it."""
         with ExitStack() as stack:
             sharding.prepare(self._wrapper)
-            if self.sharded and caller.is_step:
-                # The journal cannot tell a step's writes to the weights from FSDP's own.
+            managed = sharding.managed_attributes(self._wrapper)
+            if caller.may_skip_root:
+                sharding.settle_roots(self.model)
+            if self.sharded:
+                # The journal cannot tell the user's writes to the weights from FSDP's own.
                 stack.enter_context(self.scratch_weights())
-            stack.enter_context(undisturbed(self.model, self.device, self.sharded))
+            stack.enter_context(undisturbed(self.model, self.device, managed))
             stack.enter_context(self.evaluating())
             self._share_buffers()
-            state = SavedState(self.model, self.sharded)
+            state = SavedState(self.model.modules(), managed)
 
             def run(stored: Batch, work: Callable[[Any], T], *seed: object) -> T:
                 reseed(self.device, *seed)

@@ -1,15 +1,16 @@
 """`lightning-geom-report`."""
 
 import argparse
-from pathlib import Path
 
 from lightning_geom.reporting.html import write_report
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("lightning-geom-report", description="Draw a stored run, or overlay several.")
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="a `geometry` folder, or the folder that holds it")
-    parser.add_argument("-o", "--output", type=Path, default=Path("report.html"), metavar="FILE")
+    parser.add_argument(
+        "runs", nargs="+", metavar="RUN", help="a `geometry` folder, the folder that holds it, or a sweep's folder"
+    )
+    parser.add_argument("-o", "--output", default="report.html", metavar="FILE")
     parser.add_argument("--layer", help="the layer of the histograms (default: the features that the head reads)")
     arguments = parser.parse_args()
     try:

@@ -11,7 +11,8 @@ from lightning_geom._errors import unknown
 from lightning_geom.measurement.snapshot import Snapshot
 from lightning_geom.reporting import depth_figures, pair_figures
 from lightning_geom.reporting.canvas import STYLE
-from lightning_geom.reporting.stored import Run, load_run
+from lightning_geom.reporting.locations import RemotePath
+from lightning_geom.reporting.stored import Run, load_runs
 from lightning_geom.reporting.tables import layers_of
 
 _CAPTIONS = {
@@ -63,11 +64,12 @@ def as_runs(sources: tuple[Any, ...]) -> list[Run]:
         raise TypeError("Give at least one run: a folder, a `Run`, a `GeometryMonitor`, a `Tracker` or a `Snapshot`.")
     runs = []
     for source in sources:
-        if isinstance(source, str | PathLike):
-            source = load_run(source)
+        if isinstance(source, str | PathLike | RemotePath):
+            runs += load_runs(source)
         elif isinstance(source, Snapshot):
-            source = Run("snapshot", [source])
-        runs.append(source if isinstance(source, Run) else Run("run", source.history, source.baseline))
+            runs.append(Run("snapshot", [source]))
+        else:
+            runs.append(source if isinstance(source, Run) else Run("run", source.history, source.baseline))
     names = [run.name for run in runs]
     return [
         replace(run, name=f"{run.name} #{k}") if names.count(run.name) > 1 else run for k, run in enumerate(runs, 1)
@@ -104,7 +106,7 @@ def draw_figures(runs: list[Run], layer: str | None = None) -> list[Drawing]:
 def figures(*runs: Any, layer: str | None = None) -> dict[str, Figure]:
     """The report's figures by name, for one run or several overlaid.
 
-    A run is a stored run's folder, a `Run`, a `GeometryMonitor`, a `Tracker` or a single `Snapshot`. The histograms
-    show `layer`, by default the features that the head reads. Figures with nothing to show are absent.
+    A run is a stored run's or a sweep's folder, a `Run`, a `GeometryMonitor`, a `Tracker` or a single `Snapshot`.
+    The histograms show `layer`, by default the features that the head reads. Empty figures are absent.
     """
     return {drawing.name: drawing.figure for drawing in draw_figures(as_runs(runs), layer)}

@@ -8,22 +8,37 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from lightning_geom.reporting.locations import Location, RemotePath
 
-def replace_file(path: Path, text: str) -> None:
+
+def _encoded(text: str) -> bytes:
+    # A name from a file system may hold bytes that are not UTF-8.
+    return text.encode(errors="backslashreplace")
+
+
+def replace_file(path: Location, content: str | bytes) -> None:
+    data = _encoded(content) if isinstance(content, str) else content
+    if isinstance(path, RemotePath):
+        path.write_bytes(data)  # An upload shows only once it is whole.
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        partial.write_text(text, encoding="utf-8", newline="")
+        with partial.open("wb") as file:
+            file.write(data)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def append_file(path: Path, text: str) -> None:
+def append_file(path: Location, text: str) -> None:
+    if isinstance(path, RemotePath):
+        path.write_bytes(path.read_bytes() + _encoded(text))  # Not every store can append.
+        return
     size = path.stat().st_size
     try:
         with path.open("ab") as file:
-            file.write(text.encode())
+            file.write(_encoded(text))
     except BaseException:
         os.truncate(path, size)
         raise
@@ -40,10 +55,12 @@ def csv_text(rows: Iterable[Iterable[Any]]) -> str:
     return text.getvalue()
 
 
-def set_aside(folder: Path, paths: Iterable[Path]) -> None:
+def set_aside(folder: Location, names: Iterable[str]) -> None:
     """Move earlier results to `previous-N/`, so that nothing is overwritten."""
     target = next(path for n in count(1) if not (path := folder / f"previous-{n}").exists())
-    for path in [path for path in paths if path.exists()]:
-        moved = target / path.relative_to(folder)
-        moved.parent.mkdir(parents=True, exist_ok=True)
-        path.replace(moved)
+    for source, moved in [(folder / name, target / name) for name in names if (folder / name).exists()]:
+        if isinstance(source, Path) and isinstance(moved, Path):
+            moved.parent.mkdir(parents=True, exist_ok=True)
+            source.replace(moved)
+        elif isinstance(source, RemotePath) and isinstance(moved, RemotePath):
+            source.move(moved)

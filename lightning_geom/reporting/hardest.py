@@ -4,7 +4,6 @@ import base64
 import io
 import math
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from PIL import Image
@@ -12,6 +11,7 @@ from PIL import Image
 from lightning_geom.measurement.scanning import Scan
 from lightning_geom.probing.samples.batches import main_field, primary, tensors
 from lightning_geom.reporting.files import csv_text, replace_file
+from lightning_geom.reporting.locations import Location
 from lightning_geom.reporting.stored import Example, Hardest, HardSample
 
 _SHOWN = 24
@@ -26,9 +26,15 @@ _COLUMNS = (
     "closest_inter_label",
     "score",
 )
+_NAME_COLUMNS = ("file", "class", "closest_inter_file", "closest_inter_class")
 
 
-def write_boundary_points(folder: Path, scan: Scan) -> None:
+def _class_name(scan: Scan, row: int) -> str:
+    label, names = scan.classes[row], scan.source.class_names()
+    return str(names[label] if isinstance(label, int) and 0 <= label < len(names) else label)
+
+
+def write_boundary_points(folder: Location, scan: Scan) -> None:
     far, far_row, near, near_row, score = (column.tolist() for column in scan.points)
     # Row -1, for "none", reads the entries appended here.
     indices, classes = [*scan.source.indices, -1], [*scan.classes, ""]
@@ -45,7 +51,13 @@ def write_boundary_points(folder: Path, scan: Scan) -> None:
         )
         for k in scan.order
     )
-    replace_file(folder / "boundary_points.csv", csv_text([_COLUMNS, *rows]))
+    table: list[tuple[Any, ...]] = [_COLUMNS, *rows]
+    if scan.source.file_name(indices[0]) is not None:
+        files = [*map(scan.source.file_name, indices[:-1]), ""]
+        names = [*(_class_name(scan, row) for row in range(len(scan.classes))), ""]
+        named = [(files[k], names[k], files[near_row[k]], names[near_row[k]]) for k in scan.order]
+        table = [row + more for row, more in zip(table, [_NAME_COLUMNS, *named], strict=True)]
+    replace_file(folder / "boundary_points.csv", csv_text(table))
 
 
 def _png(batch: Any) -> str | None:
@@ -70,11 +82,9 @@ def hardest_samples(scan: Scan, step: int) -> Hardest:
     shown = list(islice((row for row in scan.order if math.isfinite(points.score[row])), _SHOWN))
     trios = [(row, int(points.closest_inter_index[row]), int(points.farthest_intra_index[row])) for row in shown]
     rows = sorted({row for trio in trios for row in trio})
-    names = scan.source.class_names()
     examples = {}
     for row, batch in zip(rows, list(scan.source.read([[scan.source.indices[row]] for row in rows])), strict=True):
-        label = scan.classes[row]
-        name = names[label] if isinstance(label, int) and 0 <= label < len(names) else label
-        examples[row] = Example(scan.source.indices[row], str(name), _png(batch.load()))
+        index, name = scan.source.indices[row], _class_name(scan, row).encode(errors="backslashreplace").decode()
+        examples[row] = Example(index, name, _png(batch.load()))
     samples = [HardSample(float(points.score[trio[0]]), *(examples[row] for row in trio)) for trio in trios]
     return Hardest(scan.layer, step, len(scan.classes), samples)

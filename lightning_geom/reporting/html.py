@@ -4,7 +4,6 @@ import base64
 import math
 from importlib.resources import files
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -12,11 +11,12 @@ import jinja2
 from lightning_geom.reporting.canvas import render
 from lightning_geom.reporting.drawings import Drawing, as_runs, draw_figures
 from lightning_geom.reporting.files import replace_file
+from lightning_geom.reporting.locations import Location, RemotePath, locate
 from lightning_geom.reporting.stored import Run
 from lightning_geom.reporting.tables import layer_table
 
 
-def write_page(path: Path, runs: list[Run], drawn: list[Drawing]) -> None:
+def write_page(path: Location, runs: list[Run], drawn: list[Drawing]) -> None:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters["svg"] = lambda figure: base64.b64encode(render(figure, "svg")).decode()
     environment.filters["number"] = lambda value: "n/a" if math.isnan(value) else f"{value:.3g}"
@@ -24,7 +24,7 @@ def write_page(path: Path, runs: list[Run], drawn: list[Drawing]) -> None:
     replace_file(path, template.render(runs=runs, drawings=drawn, layer_table=layer_table))
 
 
-def write_report(*runs: Any, path: str | PathLike[str], layer: str | None = None) -> None:
+def write_report(*runs: Any, path: str | PathLike[str] | RemotePath, layer: str | None = None) -> None:
     """Write the report of one run, or of several overlaid, to `path`. Arguments are those of `figures`."""
     loaded = as_runs(runs)
-    write_page(Path(path), loaded, draw_figures(loaded, layer))
+    write_page(locate(path), loaded, draw_figures(loaded, layer))

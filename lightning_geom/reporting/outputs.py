@@ -5,17 +5,30 @@ import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
 
+from lightning_geom._errors import Note
 from lightning_geom.measurement.faults import Faults
 from lightning_geom.measurement.keys import Keys
 from lightning_geom.measurement.state import State
+from lightning_geom.reporting.claiming import Claim, claim
 from lightning_geom.reporting.drawings import draw_figures
 from lightning_geom.reporting.html import write_page
+from lightning_geom.reporting.locations import Location, locate
 from lightning_geom.reporting.sinks import Sink
-from lightning_geom.reporting.stored import REPORT, Run, RunWriter, read_hardest
+from lightning_geom.reporting.stored import REPORT, Run, read_hardest
+from lightning_geom.reporting.writer import RunWriter
 
 _REPORT_SECONDS = 15 * 60
+
+
+def claim_folder(wanted: str | PathLike[str] | Location, faults: Faults) -> Claim:
+    """The folder is this job's for as long as the claim is held."""
+    found = claim(locate(wanted))
+    if found.folder != locate(wanted):
+        faults.note([Note(f"Another job is writing to {wanted}, so this one writes to {found.folder}")])
+    return found
 
 
 @dataclass
@@ -30,7 +43,7 @@ class Outputs:
     def __init__(
         self,
         name: str,
-        folder: Path | None,
+        folder: Location | None,
         state: State,
         report: bool,
         faults: Faults,
@@ -38,10 +51,14 @@ class Outputs:
         draws_first: bool = False,
     ) -> None:
         """`state` is the run so far: what a resumed run keeps of the folder."""
-        self._name, self._report, self._tolerating = name, report, faults.tolerating
+        self._name, self._report, self._faults, self._tolerating = name, report, faults, faults.tolerating
         self._writer = None if folder is None else RunWriter(folder, state.run_id, len(state.history))
         self._loggers = loggers or Loggers((), Keys("default", []))
         self._drawn_at, self._drawings = -math.inf if draws_first else time.monotonic(), 0
+
+    @property
+    def folder(self) -> Location | None:
+        return None if self._writer is None else self._writer.folder
 
     def _run(self, state: State) -> Run:
         return Run(self._name, state.history, state.baseline)
@@ -55,7 +72,21 @@ class Outputs:
     def store(self, state: State) -> None:
         if self._writer is not None:
             with self._writing():
+                before = self._writer.folder
                 self._writer.write(self._run(state))
+                if self._writer.folder != before:
+                    self._faults.note(
+                        [Note(f"Another run took {before}, so this one goes on in {self._writer.folder}")]
+                    )
+
+    def store_samples(self, state: State) -> None:
+        """A probe from a stream cannot be drawn again, and must not go into a checkpoint."""
+        if self._writer is not None and state.can_save_copies:
+            with self._writing():
+                self._writer.write_samples(state.copied)
+                state.folder = str(
+                    self._writer.folder.absolute() if isinstance(self._writer.folder, Path) else self._writer.folder
+                )
 
     def measurement(self, state: State, step: int = 0) -> None:
         self.store(state)
@@ -78,6 +109,8 @@ class Outputs:
         """The report, and the loggers' figures and tables."""
         self._drawn_at = time.monotonic()
         run, sinks = self._run(state), [sink for sink in self._loggers.sinks if sink.draws and to_loggers]
+        if run.history:
+            self.store(state)
         if not run.history or not (self._report or force) or not (sinks or self._writer):
             return
         drawn = []
@@ -85,7 +118,6 @@ class Outputs:
             drawn = draw_figures([run])
         if self._writer is not None:
             with self._writing():
-                self._writer.write(run)
                 run.hardest = read_hardest(self._writer.folder)
                 write_page(self._writer.folder / REPORT, [run], drawn)
         for sink in sinks:

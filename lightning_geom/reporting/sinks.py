@@ -55,6 +55,17 @@ class Sink:
         """The top of a boundary scan."""
 
 
+class ScalarsOnly(Sink):
+    """For a further probe, whose histograms and figures stay in its files."""
+
+    def __init__(self, inner: Sink) -> None:
+        super().__init__(inner.logger, inner.section)
+        self._inner = inner
+
+    def measurement(self, scalars: dict[str, float], snapshot: Snapshot, step: int) -> None:
+        self._inner.measurement(scalars, Snapshot(), step)
+
+
 class _TensorBoard(Sink):
     draws = True
 
@@ -94,11 +105,14 @@ class _Wandb(Sink):
         self._has_axis = False
 
     def _log(self, values: dict[str, Any], step: int) -> None:
+        # When it syncs TensorBoard, Lightning logs no step, and the loss is drawn against TensorBoard's.
+        axis = "global_step" if self.logger.experiment.settings.sync_tensorboard else "trainer/global_step"
         if not self._has_axis:
             # Lightning defines the axis only for runs that it created itself.
-            self.logger.experiment.define_metric("geom*", step_metric="trainer/global_step")
+            self.logger.experiment.define_metric("geom*", step_metric=axis)
             self._has_axis = True
-        self.logger.log_metrics(values, step=step)
+        own_step = {axis: step, "trainer/global_step": step} if axis == "global_step" else {}
+        self.logger.log_metrics(values | own_step, step=step)
 
     def measurement(self, scalars: dict[str, float], snapshot: Snapshot, step: int) -> None:
         histograms = {

@@ -33,7 +33,7 @@ def _first_tensor(survey: Survey) -> Place | None:
 def _disturbs_input(survey: Survey) -> bool:
     """Whether the network gets a random or mixed version of each sample."""
     first = _first_tensor(survey)
-    return first is not None and (survey.response(first).is_random or survey.rows(first).mixes_samples)
+    return first is not None and (survey.is_random(first) or survey.rows(first).mixes_samples)
 
 
 def _misses_trained_weights(survey: Survey) -> bool:
@@ -127,7 +127,8 @@ def _only_adds_noise(step: Survey, forward: Survey) -> bool:
 
 def _undoes_augmenting(runtime: Runtime, step: Survey, forward: Survey) -> bool:
     """Whether `forward` is the step without its random changes or its mixing of samples, and no more."""
-    if _disturbs_input(forward):
+    first = _first_tensor(step)
+    if _disturbs_input(forward) or first is None or step.response(first).is_unsteady:
         return False
     if _only_adds_noise(step, forward):
         return True
@@ -142,7 +143,7 @@ def find_call(
 ) -> tuple[Survey, list[Note]]:
     search = _Search(runtime, probe, layers)
     if forward_fn is not None:
-        return search.survey(Caller(partial(forward_fn, runtime.model), "`forward_fn`")), []
+        return search.survey(Caller(partial(forward_fn, runtime.model), "`forward_fn`", may_skip_root=True)), []
     steps = runtime.steps(split)
     step = search.best(steps)
     if step is not None and not any(search.flaws(step)[:3]):

@@ -13,7 +13,7 @@ from lightning_geom.probing.layers.reading import Reader
 from lightning_geom.probing.layers.sketch import Sketch
 from lightning_geom.probing.layers.taps import Tap
 from lightning_geom.probing.runtime import Runtime
-from lightning_geom.probing.samples.batches import Batch
+from lightning_geom.probing.samples.batches import Batch, map_tensors
 from lightning_geom.probing.samples.labels import Columns, LabelFn, read_columns
 from lightning_geom.probing.samples.probe import Probe
 
@@ -55,6 +55,8 @@ def capture(
     def read(start: int, count: int, batch: Any) -> None:
         if start < probe.size:
             columns[start] = read_columns(batch, count, label_fn)
+        for (name, attribute), value in plan.first_state.items():
+            setattr(modules[name], attribute, map_tensors(value, Tensor.clone))
         Reader(modules, plan.taps, count, partial(write, start)).read(plan.caller, plan.mask_fn, batch)
 
     with ranks.together(), runtime.passes(plan.caller) as run:

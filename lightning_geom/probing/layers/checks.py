@@ -70,8 +70,15 @@ def check_rows(
     runtime: Runtime, survey: Survey, taps: Sequence[Tap], mask_fn: MaskFn | None, is_one_batch: bool
 ) -> list[Note]:
     """Warnings that say what else the numbers depend on. In a probe of one whole batch, that batch is the data."""
+    if unsteady := [tap.name for tap in taps if survey.response(tap.place).is_unsteady]:
+        warning = (
+            f"The same batch gives other rows at {listed(unsteady)} each time, so the pass changes state that "
+            "cannot be restored, such as a global variable. Measuring then changes your training too. Keep that "
+            "state in an attribute of the module, or pass a `forward_fn` that leaves it alone"
+        )
+        return [Note(warning, is_fault=True)]
     notes = []
-    if random := [tap.name for tap in taps if survey.response(tap.place).is_random]:
+    if random := [tap.name for tap in taps if survey.is_random(tap.place)]:
         notes.append(
             f"The pass draws random numbers that reach {listed(random)}. They are the same at every measurement, and "
             "the numbers there depend on them. A `forward_fn` without such draws measures the samples as they are"

@@ -31,7 +31,7 @@ _NAMES = (
     "padding_idx",
     "mask",
 )
-_STRIDED = (nn.Conv1d, nn.MaxPool1d, nn.AvgPool1d)
+_STRIDED = (nn.Conv1d, nn.MaxPool1d, nn.AvgPool1d, nn.Conv2d, nn.MaxPool2d, nn.AvgPool2d)
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ class Mask:
     rule: Literal["differs", "equals", "lengths"] = "differs"
     value: int = 0
     axis: int = 0  # Of the samples.
+    of_views: bool = False  # It covers joined views, and the first is read.
+    per_sample: int = 1  # Sequences, such as the choices of a question, that are folded into that axis.
     strides: tuple[tuple[int, int], ...] = ()  # Each convolution makes (n + offset) // stride + 1 of n positions.
 
     def read(self, source: Tensor | PackedSequence, count: int, fields: Sequence[Tensor]) -> Tensor:
@@ -57,7 +59,7 @@ class Mask:
         if self.rule == "lengths":
             real = torch.arange(fields[self.value].shape[1 - self.axis], device=source.device) < source[:, None]
         else:
-            source = source.movedim(self.axis, 0).flatten(1)[:count]
+            source = source.movedim(self.axis, 0).flatten(1)[: count * self.per_sample]
             real = source != self.value if self.rule == "differs" else source == self.value
         if not self.strides:
             return real
@@ -160,17 +162,20 @@ class _Finder:
             if len(sources) < len(self._traces) or sources[0].ndim < 2:
                 continue
             axes = sample_axes([source.shape for source in sources], self._counts)
-            joins_views = all(len(source) == 2 * count for source, count in zip(sources, self._counts, strict=True))
-            if not axes and not joins_views:
+            multiples = {len(source) / count for source, count in zip(sources, self._counts, strict=True)}
+            multiple = int(max(multiples))
+            if not axes and multiples != {multiple}:
                 continue
             name = min(sorted(sidecar.names), key=lambda name: (_trust(name), "mask" not in name))
-            mask = Mask(name, site, key, axis=axes[0] if axes else 0)
+            mask = Mask(name, site, key, axis=axes[0] if axes else 0, of_views=not axes)
             if site is not None and name in ("packed lengths", "padding_idx"):
                 value = self._survey.modules[site.module].padding_idx if name == "padding_idx" else 0
                 found = self.padding(replace(mask, value=value), sources, sidecar.stream)  # type: ignore[arg-type]
                 yield found and found[0]
             elif all(map(_has_two_values, sources)):
                 yield self._signed(mask, sources, sidecar.stream)
+                if not axes:
+                    yield self._signed(replace(mask, of_views=False, per_sample=multiple), sources, sidecar.stream)
 
     def from_fields(self) -> Iterator[Padding | None]:
         """Vectors of lengths, and token ids that the pass compares with their padding value."""
@@ -205,14 +210,17 @@ def _shortened(padding: Padding, survey: Survey) -> Iterator[Padding]:
         if not isinstance(module, _STRIDED) or isinstance(module.padding, str):
             continue
         lengths = [real.shape[1] for real in padding.trials]
-        if [value.shape[-1] for value in before] != lengths or [value.shape[-1] for value in after] == lengths:
+        spatial = range(-1, -3 if "2d" in type(module).__name__ else -2, -1)
+        axis = next((axis for axis in spatial if [value.shape[axis] for value in before] == lengths), None)
+        if axis is None:
             continue
         sizes = (module.kernel_size, module.stride, module.padding, getattr(module, "dilation", 1))
-        kernel, stride, margin, dilation = (size if isinstance(size, int) else size[0] for size in sizes)
+        kernel, stride, margin, dilation = (size if isinstance(size, int) else size[axis] for size in sizes)
         step = (2 * margin - dilation * (kernel - 1) - 1, stride)
         trials = [Mask("", None, None, strides=(step,)).read(real, len(real), ()) for real in padding.trials]
+        shorter = [real.shape[1] for real in trials]
         # A causal convolution's output is longer, and is cut back to the length that it had.
-        if [real.shape[1] for real in trials] == [value.shape[-1] for value in after] < lengths:
+        if shorter == [value.shape[axis] for value in after] and shorter < lengths:
             mask = replace(padding.mask, strides=(*padding.mask.strides, step))
             padding = Padding(mask, trials, padding.stream)
             yield padding

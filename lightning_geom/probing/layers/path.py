@@ -49,6 +49,9 @@ def find_path(trace: Trace, modules: dict[str, nn.Module], is_data: Callable[[Pl
     if not starts:
         return Path(frozenset(), frozenset(), frozenset())
     first = next(filter(is_trained, starts), starts[0])
+    # Of several views through one network, the labels are surely those of the batch's main input.
+    views = [call for call in starts if call.site.module == first.site.module]
+    first = next((c for c in views if c.output and trace.main_field in c.output.lineage.fields), first)
     body, heads = _following(first, calls, modules), []
     if first.site.module == "":
         later = [call for call in body[1:] if call.site.module]

@@ -1,8 +1,10 @@
 """The plan of a measurement: how to call the model, and what to read where."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from torch import nn
 
@@ -18,6 +20,7 @@ from lightning_geom.probing.layers.references import References
 from lightning_geom.probing.layers.selection import Selection, decoder_start, select_layers
 from lightning_geom.probing.layers.taps import Tap, TapMaker
 from lightning_geom.probing.runtime import Caller, Runtime
+from lightning_geom.probing.samples.batches import map_tensors
 from lightning_geom.probing.samples.labels import LabelUse
 from lightning_geom.probing.samples.probe import Probe
 
@@ -48,6 +51,8 @@ class Plan:
     stops_short: bool  # The step failed before some of its modules ran.
     loses_order: bool  # Layers are left out because the model reorders its samples.
     talks_to_ranks: bool
+    first_state: dict[tuple[str, str], Any]  # What carries rows from one batch to the next, as it was at first.
+    sample_bytes: int  # Roughly the most that a pass holds at once, for each sample.
 
 
 class _Planner:
@@ -172,6 +177,19 @@ class _Planner:
             use.outputs = survey.value(survey.places[-1]).lineage.width
         return use
 
+    def _first_state(self) -> dict[tuple[str, str], Any]:
+        """A recurrent state is that of other samples, so every batch of the probe starts from this one."""
+        carried, modules = set.intersection(*(trace.carried for trace in self._survey.traces)), self._survey.modules
+        values = {(name, key): getattr(modules[name], key) for name, key in carried if hasattr(modules[name], key)}
+        return {place: map_tensors(value, lambda tensor: tensor.detach().clone()) for place, value in values.items()}
+
+    def _sample_bytes(self, taps: list[Tap]) -> int:
+        """A module's input and output are alive together, and often one more tensor of that size."""
+        survey = self._survey
+        end = max(survey.trace.moment(tap.place) for tap in taps) if survey.caller.is_step else math.inf
+        values = [survey.value(place) for place in survey.places if survey.trace.moment(place) <= end]
+        return 3 * max(math.prod(value.shape) * value.dtype.itemsize for value in values) // survey.trace.count
+
     def _summary(self, taps: list[Tap]) -> dict[str, str]:
         survey = self._survey
         tops = [call for call in survey.trace.calls.values() if call.is_top and call.top in survey.path.all]
@@ -184,7 +202,10 @@ class _Planner:
 
         def where(place: Place) -> str:
             module = survey.names[place.site] if place.site.module else "the model"
-            return f"what {module} gets" if place.side == "input" else f"the output of {module}"
+            names = [survey.trace.field_names[number] for number in sorted(survey.value(place).lineage.fields)]
+            parts = [f"batch[{name if name.isdigit() else repr(name)}]" for name in names if name]
+            origin = f", from {listed(parts)}" if parts else ""
+            return (f"what {module} gets" if place.side == "input" else f"the output of {module}") + origin
 
         return {
             "call": survey.caller.description + (f", which runs {listed(modules)}" if survey.caller.is_step else ""),
@@ -214,6 +235,8 @@ class _Planner:
             summary=self._summary(taps),
             stops_short=stops_short(survey),
             loses_order=any(survey.rows(place).problem == REORDERED for place in automatic.unreadable),
+            sample_bytes=self._sample_bytes(taps),
+            first_state=self._first_state(),
             talks_to_ranks=survey.trace.observed.talks_to_ranks and not self._runtime.sharded,
         )
 

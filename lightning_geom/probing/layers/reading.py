@@ -47,6 +47,8 @@ class Reader(Watcher):
         tensor, mask = unpack(activation)
         if mask is None:
             tensor, mask = tap.layout.arrange(tensor, self._count, self._fields)
+        if tap.mask is not None and tap.mask.per_sample > 1:
+            tensor = tensor.flatten(0, 1)
         tensor = tensor.detach() if tap.token_axis is None else tensor.detach().movedim(tap.token_axis, 1)
         self.arranged(tap, tensor)
         if tap.mask is None:
@@ -64,12 +66,14 @@ class Reader(Watcher):
         if mask is not None:
             mask = nn.functional.pad(mask.to(tensor.device), (0, tensor.shape[1] - mask.shape[1]))
         rows = pool(tensor, mask, tap.pooling, tap.feature_axis)
+        if tap.mask is not None and tap.mask.per_sample > 1:
+            rows = rows.reshape(self._count, -1)
         if tap.is_signal and rows.shape[1] < tap.width:
             rows = nn.functional.pad(rows, (0, tap.width - rows.shape[1]))
         if rows.shape != (self._count, tap.width):
             raise ProbeError(
                 f"Layer {tap.name} gave rows of shape {tuple(rows.shape)} where {(self._count, tap.width)} was "
-                "expected. If it is padded, say where with `mask_fn`. If its size varies, set `pooling`."
+                "expected. If it is padded, say where with `mask_fn`. If its size varies otherwise, set `pooling`."
             )
         self._write(tap, rows)
 

@@ -97,6 +97,8 @@ class Response:
 
     changes: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
     is_random: bool = False
+    random_rows: Tensor | None = None  # Which positions of the first axis changed with the seed.
+    is_unsteady: bool = False  # It differs even with the same seed.
 
 
 def _differs(before: Tensor, after: Tensor | None, dtype: torch.dtype) -> bool:
@@ -115,6 +117,9 @@ def _responses(
         if (value := trace.value(place)) is None:
             continue
         response = responses[place] = Response(is_random=_differs(summary, reseeded.get(place), value.dtype))
+        if response.is_random and place in reseeded and reseeded[place].shape == summary.shape:
+            change = (reseeded[place] - summary).cpu().double().norm(dim=1)
+            response.random_rows = change > 1e-3 * change.max()
         rounding = 0.0 if response.is_random else float((reseeded[place] - summary).double().square().sum())
         for sample, summaries in changed.items():
             if place in summaries and summaries[place].shape == summary.shape:
@@ -143,7 +148,12 @@ def respond(
         except Exception as error:  # The model may reject the changed sample, which only leaves less evidence.
             if is_out_of_memory(error):
                 raise
-    return runtime.ranks.broadcast(_responses(traces[-1], base, reseeded, changed))
+    responses = runtime.ranks.broadcast(_responses(traces[-1], base, reseeded, changed))
+    if any(response.is_random for response in responses.values()):
+        again = _responses(traces[-1], base, run(trial, summarise, "trial"), {})
+        for place, response in runtime.ranks.broadcast(again).items():
+            responses[place].is_unsteady = response.is_random
+    return responses
 
 
 def agree_on_copies(runtime: Runtime, trial: Batch, ways: Sequence[tuple[Caller, Trace]]) -> bool:

@@ -66,6 +66,17 @@ def _candidates(calls: list[Call], modules: dict[str, nn.Module]) -> list[Call]:
     return [call for call in calls if call in chosen or call in embeddings]
 
 
+def _other_layers(calls: list[Call], modules: dict[str, nn.Module]) -> list[Call]:
+    """Recurrent cells, and graph convolutions whose activations have no module."""
+    has_activations = any(_is_activation_or_pool(modules[call.site.module]) for call in calls)
+    return [
+        call
+        for call in calls
+        if isinstance(module := modules[call.site.module], nn.RNNCellBase)
+        or (not has_activations and type(module).__name__.endswith("Conv") and has_weights(module))
+    ]
+
+
 def decoder_start(calls: list[Call]) -> int | None:
     """When a module called `decoder` starts, if one called `encoder` has finished by then."""
     ends = [call.finished for call in calls if re.search(r"(^|[._])enc$|encoder$", call.site.module)]
@@ -129,7 +140,8 @@ def select_layers(survey: Survey, unwanted: set[Place]) -> Selection:
         features = _features(survey, body, in_body)
         places = _thin(sorted({*map(_output, in_body), features}, key=moment), MAX_LAYERS, features)
     everywhere = _candidates(readable, survey.modules) or readable[-1:]
-    more = [_output(call) for call in everywhere if call not in body]
+    others = _other_layers(readable, survey.modules)
+    more = [_output(call) for call in readable if call in others or (call in everywhere and call not in body)]
     places += _thin(more, max(_MORE_LAYERS, MAX_LAYERS - len(places)), None)
 
     main = [call for call in readable if call.top not in path.towers]

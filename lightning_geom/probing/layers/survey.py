@@ -58,6 +58,13 @@ class Survey:
     def response(self, place: Place) -> Response:
         return self._responses.get(place) or Response()
 
+    def is_random(self, place: Place) -> bool:
+        """Whether the samples' own rows change with the seed, and not only others that were joined to them."""
+        response, layout = self.response(place), self.rows(place).layout
+        if response.random_rows is None or layout is None or (layout.kind, layout.axis) != ("view", 0):
+            return response.is_random
+        return bool(layout.arrange(response.random_rows, self.trace.count, ())[0].any())
+
     def is_data(self, place: Place) -> bool:
         """Whether a tensor is computed from the batch, and not only from noise, constants or labels."""
         value = self.trace.value(place)

@@ -24,7 +24,8 @@ from lightning_geom.probing.layers.hooks import (
 )
 from lightning_geom.probing.layers.names import has_weights, layer_modules
 from lightning_geom.probing.runtime import Caller
-from lightning_geom.probing.samples.batches import label_fields, named_tensors, primary, tensors
+from lightning_geom.probing.samples.batches import label_fields, main_field, named_tensors, primary, tensors
+from lightning_geom.probing.state.journal import operands
 
 _TEACHER = re.compile(r"teacher|target|momentum|(^|[._])ema($|[._])")
 
@@ -67,7 +68,10 @@ class Trace:
     count: int
     calls: dict[Site, Call] = field(default_factory=dict)  # In the order in which they finish.
     fields: list[Tensor] = field(default_factory=list)
+    field_names: list[str] = field(default_factory=list)
+    main_field: int | None = None
     label_fields: dict[Any, int] = field(default_factory=dict)
+    carried: set[tuple[str, str]] = field(default_factory=set)  # Modules' attributes that now hold a row per sample.
     passed_on: set[int] = field(default_factory=set)  # The fields that a module with weights got as they were.
     # By the call that first got each and the argument's name, or by None and the field's number.
     sidecars: dict[tuple[Site | None, str | int], Sidecar] = field(default_factory=dict)
@@ -122,6 +126,7 @@ class _Tracer(Watcher):
         self._stack: list[tuple[Call, set[tuple[int, ...]], list[Sidecar]]] = []
         self._sidecars: dict[tuple[int, ...], Sidecar] = {}
         self._field_numbers: dict[tuple[int, ...], int] = {}
+        self._data_entries: frozenset[int] = frozenset()
         self._clock = self._tops = 0
         self._in_network = not caller.is_step
         self._unreached = {
@@ -151,6 +156,7 @@ class _Tracer(Watcher):
         number = frozenset([len(self.trace.entries)])
         self.trace.entries.append(place)
         lineage = self._flow.lineage(tensor)
+        self._data_entries |= number if lineage.fields else frozenset()
         earlier = (lineage.inputs, lineage.stream) if replaces else (frozenset(), frozenset())
         self._flow.tag(tensor, inputs=earlier[0] | number, stream=earlier[1] | number, joins_columns=False)
 
@@ -197,7 +203,9 @@ class _Tracer(Watcher):
             if main is not None and self._in_network:
                 lineage = flow.lineage(main)
                 joins = lineage.joins_columns and not lineage.depth
-                if joins or not lineage.inputs:
+                # Real samples may be joined to generated ones, whose input was noise.
+                brings_data = lineage.fields - self.trace.label_vectors and not lineage.inputs & self._data_entries
+                if joins or brings_data or not lineage.inputs:
                     self._enters_network(main, Place(site, "input"), replaces=joins)
             after = frozenset().union(*(flow.lineage(tensor).calls for tensor in given))
             call = Call(site, self._clock, self._tops, is_top, after, None if main is None else self._value(main))
@@ -228,16 +236,24 @@ class _Tracer(Watcher):
 
     def _tag_fields(self, batch: Any) -> None:
         named = named_tensors(batch)
+        main = tensors(main_field(primary(batch)))
         own = {id(tensor) for tensor in tensors(primary(batch))}
         labels = {id(value): key for key, value in label_fields(batch).items()}
         for number, (name, tensor) in enumerate(named):
             self._flow.tag(tensor, fields=frozenset([number]), numbers=frozenset([number]))
             self._field_numbers[self._flow.identity(tensor)] = number
+            self.trace.field_names.append(name)
+            if main and tensor is main[0]:
+                self.trace.main_field = number
             self.trace.fields.append(tensor.detach().cpu().clone())
             if id(tensor) in labels:
                 self.trace.label_fields[labels[id(tensor)]] = number
             if id(tensor) in own and _may_mark_padding("mask", tensor):
                 self._note_sidecar((None, number), name, tensor)
+
+    def _is_per_sample(self, tensor: Tensor) -> bool:
+        lineage = self._flow.lineage(tensor)
+        return bool(lineage.fields and lineage.depth) and self.trace.count in tensor.shape[:2]
 
     def run(self, batch: Any) -> Trace:
         self._tag_fields(batch)
@@ -249,6 +265,12 @@ class _Tracer(Watcher):
             if not self._caller.is_step or self._stack or not self.trace.calls or is_out_of_memory(error):
                 raise
             self.trace.failure = describe(error).splitlines()[0]
+        self.trace.carried = {
+            (name, attribute)
+            for name, module in self.modules.items()
+            for attribute, value in (vars(module) | module._buffers).items()
+            if any(map(self._is_per_sample, operands([value]) if isinstance(value, Tensor | tuple) else ()))
+        }
         self.trace.observed, self.trace.unreached = self._flow.observed, list(self._unreached)
         return self.trace
 

@@ -71,6 +71,14 @@ class Ranks:
         """The first rank's value."""
         return self._exchange(value, range(1))[0]
 
+    def first_number(self, number: int) -> int:
+        """The first rank's number, in one small exchange, for use at every step."""
+        if self.world_size == 1:
+            return number
+        shared = torch.tensor([number], device=self._device)
+        dist.broadcast(shared, src=0)
+        return int(shared)
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value."""
         return self._exchange(value, range(self.world_size))

@@ -26,17 +26,69 @@ def uses_tensor_parallelism(model: nn.Module) -> bool:
     return False
 
 
+def _outermost(module: nn.Module, kind: Any) -> Iterator[Any]:
+    if isinstance(module, kind):
+        yield module
+    else:
+        for child in module.children():
+            yield from _outermost(child, kind)
+
+
+def _handles(wrapper: nn.Module) -> list[Any]:
+    units = [unit for unit in wrapper.modules() if isinstance(unit, FullyShardedDataParallel)]
+    return [unit._handle for unit in units if unit._handle is not None]
+
+
+def drop_gathered_weights(wrapper: nn.Module) -> None:
+    """A pass with no backward leaves whole weights behind, which the next pass would use in place of the shards."""
+    for unit in wrapper.modules():
+        if isinstance(unit, FSDPModule):
+            unit.reshard()
+    for handle in _handles(wrapper):
+        if handle.uses_sharded_strategy and hasattr(handle.flat_param, "_full_param_padded"):
+            if handle._prefetched:  # Its turn never came.
+                handle.reshard(free_unsharded_flat_param=True)
+                handle._prefetched = False
+            handle._free_unsharded_flat_param()
+
+
 def prepare(wrapper: nn.Module) -> None:
-    if isinstance(wrapper, FullyShardedDataParallel):
+    for unit in _outermost(wrapper, FullyShardedDataParallel):
         # FSDP casts buffers on first use, which must reach the real ones and not our copies.
-        wrapper.check_is_root()
+        unit.check_is_root()
+    drop_gathered_weights(wrapper)
+
+
+def settle_roots(model: nn.Module) -> None:
+    """FSDP2 takes the first unit that runs for its root, and a `forward_fn` may begin with an inner one."""
+    for unit in _outermost(model, FSDPModule):
+        unit._get_fsdp_state()._lazy_init()
+
+
+def managed_attributes(wrapper: nn.Module) -> dict[int, set[str]]:
+    """By module, the attributes in which FSDP swaps weights or keeps its own state. Empty if nothing is sharded."""
+    if not is_sharded(wrapper):
+        return {}
+    managed = {id(module): {"_parameters"} for module in wrapper.modules()}
+    for handle in _handles(wrapper):
+        for info in (*handle.flat_param._param_infos, *handle.flat_param._shared_param_infos):
+            managed[id(info.module)].add(info.param_name)
+    for unit in wrapper.modules():
+        if isinstance(unit, FullyShardedDataParallel):
+            managed[id(unit)] = Everything()
+    return managed
+
+
+class Everything(set[str]):
+    def __contains__(self, name: object) -> bool:
+        return True
 
 
 @contextmanager
 def whole_parameters(wrapper: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
-        if isinstance(wrapper, FullyShardedDataParallel):
-            stack.enter_context(FullyShardedDataParallel.summon_full_params(wrapper))
+        for unit in _outermost(wrapper, FullyShardedDataParallel):
+            stack.enter_context(FullyShardedDataParallel.summon_full_params(unit))
         yield
 
 
@@ -63,10 +115,9 @@ def run_sharded(wrapper: nn.Module, model: nn.Module, forward: Callable[[], T], 
             raise held.pop()
 
     with ExitStack() as stack:
+        stack.callback(drop_gathered_weights, wrapper)
         for unit in wrapper.modules():
             if isinstance(unit, FSDPModule):
-                # Without a backward pass, the outermost units would keep their whole weights.
-                stack.callback(unit.reshard)
                 stack.enter_context(overridden(unit, forward=holding(unit.forward)))
             elif isinstance(unit, FullyShardedDataParallel) and unit is not wrapper:
                 # The hooks of the wrapped module run inside the unit too.

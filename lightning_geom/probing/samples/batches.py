@@ -184,6 +184,12 @@ class Batch:
         """A private copy, since hooks and models may work in place."""
         return host_copy(self.data) if self.rows is None else select(self.data, self.total, self.rows)
 
+    @property
+    def bytes(self) -> int:
+        """What it holds of its own."""
+        own = tensors(self.data) if self.rows is None else []
+        return sum(tensor.nbytes for tensor in own if tensor.layout == torch.strided)
+
     def compact(self) -> "Batch":
-        """The same samples, without the data that they were picked from."""
-        return Batch(self.load(), self.count, transferred=self.transferred)
+        """The same samples, in host memory and without the data that they were picked from."""
+        return Batch(host_copy(self.load()), self.count, transferred=self.transferred)

@@ -65,6 +65,11 @@ def _candidates(whole: Columns, use: LabelUse) -> list[Any]:
     return names
 
 
+def could_hold_labels(columns: Columns, use: LabelUse) -> bool:
+    """Whether one batch leaves a candidate. Its values may all differ by chance, so they are counted twice."""
+    return bool(_candidates({name: column * 2 for name, column in columns.items()}, use))
+
+
 def _look_like_numbers(column: list[Any], use: LabelUse) -> bool:
     sizes = Counter(column)
     if isinstance(column[0], str) or len(sizes) <= _ORDERED_CLASSES:

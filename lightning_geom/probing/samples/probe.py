@@ -1,26 +1,25 @@
 """Drawing the probe: the fixed samples that every measurement runs on."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, cycle, islice
 from typing import Any, Literal
-
-import torch
 
 from lightning_geom._errors import ProbeError
 from lightning_geom.functional._arithmetic import seeded
 from lightning_geom.probing.ranks.group import Ranks
 from lightning_geom.probing.samples.batches import Batch, count_samples, main_field, primary, tensors
 from lightning_geom.probing.samples.labels import LabelFn, choose_labels, read_columns
+from lightning_geom.probing.samples.order import shuffled
 from lightning_geom.probing.samples.sources import Source, is_stream, open_source, read_stream, split_evenly
 
 # Some models accept only the loader's own batch size, and some sort a batch unless it holds a single sample.
 Batching = Literal["even", "full", "single"]
 
 _CLASS_MEMBERS = 4
-# Without a list of labels, this many probes' worth of samples is read to find class mates.
+# Without a list of labels, at most this many probes' worth of samples is read to find class mates.
 _POOL = 16
 
 
@@ -38,6 +37,7 @@ class Probe:
     example: Batch
     shapes: set[tuple[int, ...]]
     identity: str = ""  # Tells whether a resumed run has the same samples.
+    bytes: int = 0  # Of all its batches.
     batches: dict[int, Batch] = field(default_factory=dict)  # This rank's, by number.
 
     @classmethod
@@ -50,7 +50,8 @@ class Probe:
         inputs = [tensors(main_field(primary(batch.data))) for batch in batches + trials]
         shapes = {tuple(found[0].shape[1:]) for found in inputs if found}
         checksum = sum(float(t.double().abs().nansum()) for t in tensors(trials[0].load()) if not t.is_complex())
-        return cls(counts, size, trials, batches[0], shapes, f"{size} {checksum:.6g}", dict(enumerate(batches)))
+        identity, held = f"{size} {checksum:.6g}", sum(batch.bytes for batch in batches)
+        return cls(counts, size, trials, batches[0], shapes, identity, held, dict(enumerate(batches)))
 
     def _read(self, numbers: range) -> Iterable[Batch]:
         return (self.batches[number] for number in numbers)
@@ -75,7 +76,8 @@ class Probe:
 class WholeSet(Probe):
     """Every sample of a source, in its order. Each rank reads its own batches when they are due, and keeps none."""
 
-    def __init__(self, source: Source, batching: Batching) -> None:
+    def __init__(self, source: Source, batching: Batching, largest_batch: int | None) -> None:
+        source.batch_size = min(source.batch_size, largest_batch or source.batch_size)
         self._source, self._groups = source, _groups(source, list(source.indices), batching)
         (example,) = source.read(self._groups[:1])
         trials = _trial_batches(source, list(source.indices[: source.loader_batch_size + 5]), batching)
@@ -94,14 +96,27 @@ class WholeSet(Probe):
         """Every rank has the source."""
 
 
-def take_batches(batches: Iterable[Batch], size: int) -> list[Batch]:
-    taken, count = [], 0
-    for batch in batches:
-        taken.append(batch)
-        count += batch.count
-        if count >= size:
-            break
-    return taken
+@dataclass(frozen=True)
+class Draw:
+    size: int
+    seed: int
+    label_fn: LabelFn | None
+    origin: str
+    batching: Batching
+    check_bytes: Callable[[int], None]  # It raises if a probe of that size is too large.
+
+    def take(self, batches: Generator[Batch, None, None], size: int | None = None) -> list[Batch]:
+        """Batches up to the probe's size, which the first ones already tell."""
+        taken: list[Batch] = []
+        count = held = 0
+        with closing(batches):
+            for batch in batches:
+                taken.append(batch)
+                count, held = count + batch.count, held + batch.bytes
+                self.check_bytes(held * max(count, size or 0) // max(count, 1))
+                if count >= self.size:
+                    break
+        return taken
 
 
 def _groups(source: Source, indices: list[Any], batching: Batching) -> list[list[Any]]:
@@ -116,6 +131,8 @@ def _trial_groups(source: Source, indices: list[Any], batching: Batching) -> lis
     """Two sizes show which axis holds the samples."""
     if batching != "even" or source.batch_size == 1:
         return _groups(source, indices[: source.loader_batch_size], batching)[:1]
+    if source.batch_size == 2:  # No batch is larger than the user's.
+        return [indices[:2], indices[:3][-1:]]
     return [indices[:2], indices[:5][-3:]] if len(indices) > 2 else [indices]
 
 
@@ -131,56 +148,60 @@ def _labels_of(batches: Iterable[Batch], label_fn: LabelFn | None) -> list[Any] 
         return None
 
 
-def _with_class_mates(source: Source, order: list[int], size: int, label_fn: LabelFn | None) -> list[int]:
+def _read_labels(source: Source, order: Iterator[int], draw: Draw) -> Iterator[tuple[int, Any]]:
+    """Positions with their labels, read a probe's worth at a time until the classes can be filled."""
+    sizes: Counter[Any] = Counter()
+    for _ in range(_POOL):
+        positions = list(islice(order, draw.size))
+        groups = split_evenly([source.indices[position] for position in positions], source.batch_size)
+        labels = _labels_of(source.read(groups), draw.label_fn) or []
+        sizes.update(labels)
+        yield from zip(positions, labels, strict=False)
+        if not labels or sum(size >= _CLASS_MEMBERS for size in sizes.values()) * _CLASS_MEMBERS >= draw.size:
+            return
+
+
+def _with_class_mates(source: Source, draw: Draw) -> list[int]:
     """Positions drawn so that the classes present have several members each."""
-    listed = source.known_labels() if label_fn is None else None
-    labels: list[Any] | None
-    if listed is not None:
-        labels = [listed[source.indices[position]] for position in order]
-    else:
-        groups = split_evenly([source.indices[position] for position in order[: _POOL * size]], source.batch_size)
-        labels = _labels_of(source.read(groups), label_fn)
+    total, listed = len(source.indices), source.known_labels() if draw.label_fn is None else None
+    order = shuffled(total, draw.seed)
+    labelled = _read_labels(source, order, draw) if listed is None else ((k, listed[source.indices[k]]) for k in order)
     members = defaultdict(list)
-    for position, label in zip(order, labels or [], strict=False):
+    for position, label in labelled:
         members[label].append(position)
     full_first = sorted(members.values(), key=lambda group: -min(len(group), _CLASS_MEMBERS))
     preferred = [position for group in full_first if len(group) > 1 for position in group[:_CLASS_MEMBERS]]
-    return list(dict.fromkeys(preferred + order[: 2 * size]))[:size]
+    return list(dict.fromkeys([*preferred, *islice(shuffled(total, draw.seed), 2 * draw.size)]))[: draw.size]
 
 
-def draw_probe(data: Any, size: int, seed: int, label_fn: LabelFn | None, origin: str, batching: Batching) -> Probe:
-    if is_stream(data):
-        with closing(read_stream(data, seed)) as stream:
-            return Probe.of(take_batches(stream, size), size, f"the start of {origin}")
-    source = open_source(data, seed)
-    total = len(source.indices)
-    shuffled = torch.randperm(total, generator=seeded("probe", seed), device="cpu")
-    positions = shuffled[:size].tolist()
-    drawn = [source.indices[position] for position in positions]
-    if source.ready_batched:
-        with closing(source.read([[index] for index in drawn])) as stream:
-            return Probe.of(take_batches(stream, size), size, origin)
-    if total == 0:
-        raise ProbeError(f"Geometry needs at least 2 samples, and {origin} gave 0. Pass more data.")
-    if total == 1:  # One graph or one table: its entries are the samples.
-        (only,) = source.read([drawn])
-        return Probe.of([Batch(only.data, count_samples(only.data))], size, origin)
-
+def _read_probe(source: Source, positions: list[int], draw: Draw) -> Probe:
     indices = [source.indices[position] for position in sorted(positions)]
-    trials = _trial_batches(source, indices, batching)
-    if trials[0].count > len(_trial_groups(source, indices, batching)[0]):  # Each item holds several samples.
-        with closing(source.read(_groups(source, drawn, batching))) as stream:
-            return Probe.of(take_batches(stream, size), size, origin, trials)
-
-    batches = list(source.read(_groups(source, indices, batching)))
-    labels = _labels_of(batches, label_fn) if total > size else None
-    if labels is not None and len(set(labels)) * _CLASS_MEMBERS > size >= 2 * _CLASS_MEMBERS:
-        positions = _with_class_mates(source, shuffled.tolist(), size, label_fn)
-        indices = [source.indices[position] for position in sorted(positions)]
-        batches, trials = (
-            list(source.read(_groups(source, indices, batching))),
-            _trial_batches(source, indices, batching),
-        )
-    probe = Probe.of(batches, len(indices), origin, trials)
+    trials = _trial_batches(source, indices, draw.batching)
+    if trials[0].count > len(_trial_groups(source, indices, draw.batching)[0]):  # Each item holds several samples.
+        groups = _groups(source, [source.indices[position] for position in positions], draw.batching)
+        return Probe.of(draw.take(source.read(groups)), draw.size, draw.origin, trials)
+    batches = draw.take(source.read(_groups(source, indices, draw.batching)), len(indices))
+    probe = Probe.of(batches, len(indices), draw.origin, trials)
     probe.identity += f" {seeded(indices).initial_seed()}"
+    return probe
+
+
+def draw_probe(data: Any, draw: Draw, batch_size: int | None, largest_batch: int | None) -> Probe:
+    """`batch_size` is for data that come with no loader, and `largest_batch` limits any that can be indexed."""
+    size, origin = draw.size, draw.origin
+    if is_stream(data):
+        return Probe.of(draw.take(read_stream(data, draw.seed, batch_size)), size, f"the start of {origin}")
+    source = open_source(data, draw.seed, batch_size)
+    source.batch_size, total = min(source.batch_size, largest_batch or source.batch_size), len(source.indices)
+    positions = list(islice(shuffled(total, draw.seed), size))
+    if source.ready_batched or total == 0:
+        return Probe.of(draw.take(source.read([[source.indices[position]] for position in positions])), size, origin)
+    if total == 1:  # One graph or one table: its entries are the samples.
+        (only,) = source.read([list(source.indices)])
+        return Probe.of([Batch(only.data, count_samples(only.data))], size, origin)
+    probe = _read_probe(source, positions, draw)
+    labels = _labels_of(probe.batches.values(), draw.label_fn) if total > size else None
+    if labels is not None and len(set(labels)) * _CLASS_MEMBERS > size >= 2 * _CLASS_MEMBERS:
+        del probe  # Only one is held at a time.
+        return _read_probe(source, _with_class_mates(source, draw), draw)
     return probe

@@ -1,29 +1,29 @@
 """Reading chosen samples from a batch, Dataset or DataLoader without advancing anything of the user's."""
 
-import copy
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
+from os import PathLike
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, Dataset, IterableDataset
+from tqdm.auto import tqdm
 
 from lightning_geom._errors import ProbeError
 from lightning_geom.functional._labels import class_labels
 from lightning_geom.probing.samples.batches import Batch, count_collated, count_samples, host_copy, primary, tensors
+from lightning_geom.probing.samples.samplers import sampled_indices
 from lightning_geom.probing.state.randomness import kept_randomness, reseed
+from lightning_geom.probing.state.saved import SavedState
 
 DEFAULT_BATCH_SIZE = 64
 _MAX_BATCH_SIZE = 256
 _CPU = torch.device("cpu")
-_WHOLE_SET = (
-    torch_data.SequentialSampler,
-    torch_data.RandomSampler,
-    torch_data.WeightedRandomSampler,
-    torch_data.DistributedSampler,
-)
+# Indices and labels are listed only up to this number, so that a draw costs no more on a larger set.
+LISTED = 1 << 21
+_PROGRESS_AFTER_SECONDS = 5
 
 
 def split_evenly(indices: Sequence[Any], size: int) -> list[list[Any]]:
@@ -35,12 +35,12 @@ def split_evenly(indices: Sequence[Any], size: int) -> list[list[Any]]:
 class BatchSource:
     """Samples given as one batch, such as `(x, y)`."""
 
-    batch_size = loader_batch_size = DEFAULT_BATCH_SIZE
     ready_batched = False
 
-    def __init__(self, batch: Any) -> None:
-        self.batch = batch
-        self.indices: Sequence[Any] = range(count_samples(batch))
+    def __init__(self, batch: Any, batch_size: int) -> None:
+        self.batch, self.length = batch, count_samples(batch)
+        self.batch_size = self.loader_batch_size = batch_size
+        self.indices: Sequence[Any] = range(self.length)
 
     def read(self, groups: list[list[Any]]) -> Generator[Batch, None, None]:
         return (Batch(self.batch, len(rows), rows, len(self.indices)) for rows in groups)
@@ -50,6 +50,9 @@ class BatchSource:
 
     def class_names(self) -> Sequence[str]:
         return ()
+
+    def file_name(self, index: Any) -> str | None:
+        return None
 
 
 class _Fetch(Dataset[Batch]):
@@ -94,37 +97,16 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _sampler_items(sampler: Any, dataset: Any) -> Iterable[Any]:
-    # Lightning shards a custom sampler by wrapping it as the data set of a distributed one.
-    sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
-    if type(sampler) in _WHOLE_SET or type(sampler).__name__ == "UnrepeatedDistributedSampler":
-        return range(len(getattr(sampler, "data_source", getattr(sampler, "dataset", dataset))))
-    if isinstance(sampler, torch_data.SubsetRandomSampler):
-        return sampler.indices
-    if type(sampler) is torch_data.BatchSampler:
-        return _sampler_items(sampler.sampler, dataset)
-    # A copy keeps its epoch counter still. The bound is for samplers that never end.
-    private = copy.deepcopy(sampler, {id(dataset): dataset})
-    bound = len(dataset) if hasattr(dataset, "__len__") else len(sampler)
-    return (item for item, _ in zip(private, range(bound), strict=False))
-
-
 class LoaderSource:
     """The samples that a map-style DataLoader would give, read by index through a private loader."""
 
-    def __init__(self, loader: DataLoader[Any], seed: int) -> None:
+    def __init__(self, loader: DataLoader[Any], seed: int, most: int | None = LISTED) -> None:
         self.loader, self.seed = loader, seed
         sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         with kept_randomness(_CPU, loader):
             reseed(_CPU, "sampler", seed)
-            items = _sampler_items(sampler, loader.dataset)
-            longest = 0
-            if not isinstance(items, range):
-                plain = [item.tolist() if hasattr(item, "tolist") else item for item in items]
-                longest = max((len(item) for item in plain if isinstance(item, list)), default=0)
-                flat = (index for item in plain for index in (item if isinstance(item, list) else [item]))
-                items = sorted({index.tolist() if hasattr(index, "tolist") else index for index in flat})
-        self.indices: Sequence[Any] = items
+            self.indices, longest = sampled_indices(sampler, loader.dataset, most)
+        self.length = len(loader.dataset) if isinstance(loader.dataset, Sized) else None
         size = loader.batch_size or getattr(sampler, "batch_size", None) or longest
         self.takes_lists = loader.batch_sampler is None and bool(size)
         self.ready_batched = not size
@@ -132,9 +114,11 @@ class LoaderSource:
         self.batch_size = min(self.loader_batch_size, _MAX_BATCH_SIZE)
 
     def read(self, groups: list[list[Any]]) -> Generator[Batch, None, None]:
-        # Where the user loads in workers, so do we: a file that a data set opens lazily must not be open at a fork.
+        """A file that the data set opens lazily must not stay open, or all workers forked later would share it."""
         workers = self.loader.num_workers
-        with kept_randomness(_CPU, self.loader):
+        state = SavedState([self.loader.dataset, self.loader.collate_fn], is_data=True)
+        shown = {"desc": "lightning_geom: reading samples", "delay": _PROGRESS_AFTER_SECONDS, "leave": False}
+        with kept_randomness(_CPU, self.loader), state.restored() as journal, tqdm(total=len(groups), **shown) as bar:
             private = DataLoader(
                 _Fetch(self, groups),
                 batch_size=None,
@@ -144,8 +128,13 @@ class LoaderSource:
                 multiprocessing_context=self.loader.multiprocessing_context if groups else None,
                 generator=torch.Generator(),
             )
-            for batch in private:
-                yield Batch(batch.load(), batch.count)
+            batches = iter(private)
+            for _ in groups:
+                with journal:
+                    batch = next(batches).compact()
+                journal.undo()
+                bar.update()
+                yield batch
 
     def _start_worker(self, worker: int) -> None:
         info: Any = torch_data.get_worker_info()
@@ -166,8 +155,22 @@ class LoaderSource:
         names = getattr(dataset, "classes", ())
         return names if isinstance(names, list | tuple) else ()
 
+    def file_name(self, index: Any) -> str | None:
+        """Where the data set lists its files as torchvision's `ImageFolder` does."""
+        dataset = self.loader.dataset
+        while isinstance(dataset, torch_data.Subset):
+            index = dataset.indices[index]
+            dataset = dataset.dataset
+        samples = getattr(dataset, "samples", None)
+        entry = (
+            samples[index] if isinstance(samples, list) and isinstance(index, int) and index < len(samples) else None
+        )
+        return str(entry[0]) if isinstance(entry, tuple) and isinstance(entry[0], str | PathLike) else None
+
 
 def _listed_labels(dataset: Any) -> list[Any] | None:
+    if not isinstance(dataset, Sized) or len(dataset) > LISTED:
+        return None
     if isinstance(dataset, torch_data.Subset):
         labels = _listed_labels(dataset.dataset)
         return None if labels is None else [labels[index] for index in dataset.indices]
@@ -229,21 +232,23 @@ def check_data(data: Any, name: str) -> None:
         count_samples(data)
 
 
-def open_source(data: Any, seed: int) -> Source:
+def open_source(data: Any, seed: int, batch_size: int | None, most: int | None = LISTED) -> Source:
+    """`batch_size` is the most for data that come with no loader."""
+    size = min(batch_size or DEFAULT_BATCH_SIZE, DEFAULT_BATCH_SIZE)
     if isinstance(data, Combined):
         return CombinedSource(data, seed)
     if isinstance(data, DataLoader):
-        return LoaderSource(data, seed)
-    return BatchSource(data) if _is_batch(data) else LoaderSource(DataLoader(data, DEFAULT_BATCH_SIZE), seed)
+        return LoaderSource(data, seed, most)
+    return BatchSource(data, size) if _is_batch(data) else LoaderSource(DataLoader(data, size), seed)
 
 
-def read_stream(data: Any, seed: int) -> Generator[Batch, None, None]:
+def read_stream(data: Any, seed: int, batch_size: int | None) -> Generator[Batch, None, None]:
     """Batches from a stream that the user handed to us, and not to a Trainer."""
     with kept_randomness(_CPU, data):
         reseed(_CPU, "stream", seed)
         if isinstance(data, DataLoader):
             data = DataLoader(data.dataset, data.batch_size, collate_fn=data.collate_fn, num_workers=data.num_workers)
         elif isinstance(data, IterableDataset):
-            data = DataLoader(data, DEFAULT_BATCH_SIZE)
+            data = DataLoader(data, min(batch_size or DEFAULT_BATCH_SIZE, DEFAULT_BATCH_SIZE))
         for batch in data:
             yield Batch(host_copy(batch), count_samples(batch))

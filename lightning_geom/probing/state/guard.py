@@ -1,7 +1,7 @@
 """Running a model in evaluation mode and leaving no trace of it."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from lightning_geom._errors import ProbeError
 from lightning_geom.probing.state.journal import Journal
 from lightning_geom.probing.state.randomness import kept_randomness
-from lightning_geom.probing.state.saved import SavedState
+from lightning_geom.probing.state.saved import Managed, SavedState
 
 # Buffers and tensor attributes up to this size are copied outright: BatchNorm's writes are hidden from the journal,
 # and a metric's state from inference mode cannot be written at all.
@@ -49,9 +49,9 @@ def is_copied(tensor: Any) -> bool:
     return type(tensor) is Tensor and not tensor.requires_grad and tensor.numel() <= _COPIED_ELEMENTS
 
 
-def _use_copies(stack: ExitStack, tensors: dict[str, Any], copies: dict[int, Tensor]) -> None:
+def _use_copies(stack: ExitStack, tensors: dict[str, Any], copies: dict[int, Tensor], skipped: Container[str]) -> None:
     for name, tensor in tensors.items():
-        if is_copied(tensor):
+        if name not in skipped and is_copied(tensor):
             if id(tensor) not in copies:
                 copies[id(tensor)] = tensor.clone()
             stack.callback(tensors.__setitem__, name, tensor)
@@ -70,8 +70,8 @@ def _set_evaluation_mode(stack: ExitStack, model: nn.Module, journal: Journal) -
 
 
 @contextmanager
-def undisturbed(model: nn.Module, device: torch.device, sharded: bool) -> Iterator[None]:
-    """Inside, the model is in evaluation mode. On leaving, it is as it was."""
+def undisturbed(model: nn.Module, device: torch.device, managed: Managed) -> Iterator[None]:
+    """Inside, the model is in evaluation mode. On leaving, it is as it was. `managed` is empty unless it is sharded."""
     with ExitStack() as stack:
         stack.enter_context(kept_randomness(device))
         # Tensors that a module caches in inference mode would crash the next backward pass.
@@ -84,13 +84,12 @@ def undisturbed(model: nn.Module, device: torch.device, sharded: bool) -> Iterat
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
 
-        journal = stack.enter_context(SavedState(model, sharded).restored())
+        journal = stack.enter_context(SavedState(model.modules(), managed).restored())
         copies: dict[int, Tensor] = {}
         for module in model.modules():
-            _use_copies(stack, module._buffers, copies)
-            if not sharded:
-                _use_copies(stack, vars(module), copies)
-        for parameter in () if sharded else model.parameters():
+            _use_copies(stack, module._buffers, copies, ())
+            _use_copies(stack, vars(module), copies, managed.get(id(module), ()))
+        for parameter in () if managed else model.parameters():
             stack.callback(setattr, parameter, "grad", parameter.grad)
             parameter.grad = None
         _set_evaluation_mode(stack, model, journal)

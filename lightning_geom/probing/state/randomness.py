@@ -18,11 +18,9 @@ _SEARCH_DEPTH = 6
 _SEARCH_WIDTH = 256
 
 
-def _device_generators(device: torch.device) -> list[torch.Generator]:
-    if device.type == "cuda":
-        index = torch.cuda.current_device() if device.index is None else device.index
-        return [torch.default_generator, torch.cuda.default_generators[index]]
-    return [torch.default_generator]
+def _cuda_generator(device: torch.device) -> Any:
+    """Its state is only ever swapped: setting it would make cuDNN reseed the dropout of an LSTM or GRU."""
+    return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
 
 
 def keep_generator(stack: ExitStack, value: Any) -> bool:
@@ -68,8 +66,11 @@ def kept_randomness(device: torch.device, *owners: Any) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
-        for generator in _device_generators(device):
-            keep_generator(stack, generator)
+        keep_generator(stack, torch.default_generator)
+        if device.type == "cuda":
+            generator = _cuda_generator(device)
+            stack.callback(generator.graphsafe_set_state, generator.graphsafe_get_state())
+            generator.graphsafe_set_state(generator.clone_state())
         if device.type == "mps":
             stack.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
         _keep_own_generators(stack, list(owners))
@@ -81,5 +82,7 @@ def reseed(device: torch.device, *key: object) -> None:
     seed = seeded(*key).initial_seed()
     random.seed(seed)
     np.random.seed(seed)
-    for generator in _device_generators(device):
-        generator.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        generator = _cuda_generator(device)
+        generator.graphsafe_set_state(torch.Generator(generator.device).manual_seed(seed))

@@ -1,11 +1,12 @@
 """What a model holds at one moment, so that it can be put back after the user's code has run."""
 
+import io
 import operator
 import sys
 import threading
 from argparse import Namespace
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from types import SimpleNamespace
@@ -14,14 +15,19 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.utils.data import Dataset
 
+from lightning_geom._errors import ProbeError
 from lightning_geom.probing.state.journal import Journal, storage_of, view_of
 from lightning_geom.probing.state.randomness import GENERATORS, keep_generator
+
+Managed = dict[int, set[str]]
 
 _DEPTH = 6
 # The items of a longer container, such as a vocabulary, are not looked into.
 _SEARCHED_ITEMS = 4096
 _COPIED_ARRAY_BYTES = 1 << 26
+_COPIED_DATA_BYTES = 1 << 20
 _THREADED = (threading.Thread, threading.Condition, type(threading.Lock()), type(threading.RLock()))
 
 
@@ -62,39 +68,64 @@ def _refill(container: Any, items: list[Any]) -> None:
         container.extend(items)
 
 
-def _unsharded_attributes(module: nn.Module) -> dict[str, Any]:
-    """FSDP keeps its bookkeeping in private attributes and its weights in tensor attributes."""
-    return {
-        name: value
-        for name, value in vars(module).items()
-        if not name.startswith("_") and not isinstance(value, Tensor | nn.Module)
-    }
+def _items_but(attributes: dict[str, Any], names: Container[str]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if name not in names}
+
+
+class _Withheld:
+    """Stands in for an iterator, since what is taken from one cannot be put back."""
+
+    def __iter__(self) -> "_Withheld":
+        return self
+
+    def __next__(self) -> Any:
+        raise ProbeError("it advances an iterator that training reads")
 
 
 class SavedState:
-    """The attributes of a model's modules, with the containers, arrays, tensors and generators inside them.
+    """The attributes of modules or data sets, with the containers, arrays, tensors and generators inside them.
 
     Containers are saved shallowly. Tensors are not copied: a `Journal` saves what is written to them.
+
+    Args:
+        roots: The objects to save.
+        managed: For a sharded model, the attributes of each module that FSDP swaps, and that are left to it.
+        is_data: Whether to leave out large containers and arrays, which are a data set's contents.
     """
 
-    def __init__(self, model: nn.Module, sharded: bool) -> None:
+    def __init__(self, roots: Iterable[Any], managed: Managed | None = None, is_data: bool = False) -> None:
         self._containers: list[tuple[Any, list[Any]]] = []
-        self._modules: list[tuple[nn.Module, dict[str, Any]]] = []
+        self._shared: list[tuple[nn.Module, set[str], dict[str, Any]]] = []
         self._tensors: list[tuple[Tensor, Tensor, bool]] = []
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
         self._large_arrays: list[np.ndarray] = []
+        self._iterators: list[tuple[Any, Any]] = []
         self._generators: list[Any] = []
         self._storages: dict[int, Any] = {}
         self._seen: set[int] = set()
-        modules = list(model.modules())
-        level: list[Any] = modules
-        if sharded:
-            self._seen |= {id(module) for module in modules}
-            own = [module for module in modules if not type(module).__module__.startswith("torch.distributed")]
-            self._modules = [(module, _unsharded_attributes(module)) for module in own]
-            level = [*model.buffers(), *(value for _, saved in self._modules for value in saved.values())]
+        self._managed, self._is_data = managed or {}, is_data
+        level = list(roots)
         for _ in range(_DEPTH):
             level = [part for value in level for part in self._save(value)]
+
+    def _note_iterators(self, container: dict[Any, Any] | list[Any]) -> None:
+        for key, value in container.items() if isinstance(container, dict) else enumerate(container):
+            if hasattr(type(value), "__next__") and not isinstance(value, io.IOBase) and not self._is_data:
+                self._iterators.append((container, key))
+
+    def _save_array(self, array: np.ndarray) -> None:
+        if array.nbytes <= (_COPIED_DATA_BYTES if self._is_data else _COPIED_ARRAY_BYTES):
+            self._arrays.append((array, array.copy()))
+        elif not self._is_data:
+            self._large_arrays.append(array)
+
+    def _save_attributes(self, owner: Any) -> list[Any]:
+        if id(owner) not in self._managed:
+            return self._save(vars(owner))
+        names = self._managed[id(owner)]
+        self._note_iterators(vars(owner))
+        self._shared.append((owner, names, saved := _items_but(vars(owner), names)))
+        return list(saved.values())
 
     def _save(self, value: Any) -> list[Any]:
         """Save one object, and return the objects that it holds."""
@@ -102,7 +133,11 @@ class SavedState:
             return []
         self._seen.add(id(value))
         if isinstance(value, dict | list | set | deque):
+            if self._is_data and len(value) > _SEARCHED_ITEMS:
+                return []
             self._containers.append((value, items := _items(value)))
+            if value and isinstance(value, dict | list) and len(value) <= _SEARCHED_ITEMS:
+                self._note_iterators(value)
             return items if len(value) <= _SEARCHED_ITEMS else []
         if isinstance(value, tuple):
             return list(value[:_SEARCHED_ITEMS])
@@ -111,21 +146,19 @@ class SavedState:
                 self._tensors.append((value, value.data, value.requires_grad))
                 self._storages[id(storage_of(value))] = storage_of(value)
         elif isinstance(value, np.ndarray):
-            if value.flags.writeable and value.nbytes <= _COPIED_ARRAY_BYTES:
-                self._arrays.append((value, value.copy()))
-            elif value.flags.writeable:
-                self._large_arrays.append(value)
+            if value.flags.writeable and not isinstance(value, np.memmap):
+                self._save_array(value)
         elif isinstance(value, GENERATORS):
             self._generators.append(value)
-        elif isinstance(value, nn.Module) or _is_plain_object(value):
-            return self._save(vars(value))
+        elif isinstance(value, nn.Module) or (self._is_data and isinstance(value, Dataset)) or _is_plain_object(value):
+            return self._save_attributes(value)
         return []
 
     def _restore(self) -> None:
         for container, items in self._containers:
             _refill(container, items)
-        for module, saved in self._modules:
-            for name in _unsharded_attributes(module).keys() - saved.keys():
+        for module, names, saved in self._shared:
+            for name in _items_but(vars(module), names).keys() - saved.keys():
                 del vars(module)[name]
             vars(module).update(saved)
         for tensor, data, requires_grad in self._tensors:
@@ -135,7 +168,8 @@ class SavedState:
             if tensor.requires_grad != requires_grad and tensor.is_leaf:
                 tensor.requires_grad_(requires_grad)
         for array, before in self._arrays:
-            array[...] = before
+            if array.flags.writeable:
+                array[...] = before
 
     @contextmanager
     def restored(self) -> Iterator[Journal]:
@@ -144,6 +178,8 @@ class SavedState:
         with ExitStack() as stack:
             stack.callback(self._restore)
             stack.callback(journal.undo)
+            for container, key in self._iterators:
+                container[key] = _Withheld()
             for generator in self._generators:
                 keep_generator(stack, generator)
             # A write to one of these fails the measurement, which is better than a copy of any size.

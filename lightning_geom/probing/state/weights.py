@@ -76,7 +76,7 @@ def _assign(parameter: Any, value: Tensor) -> None:
     if hasattr(parameter, "to_local"):
         from torch.distributed.tensor import distribute_tensor
 
-        value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None).to_local()
+        value = distribute_tensor(value, parameter.device_mesh, parameter.placements).to_local()
     _local(parameter).copy_(value)
 
 

@@ -1,0 +1,2 @@
+name: keep # the weights that the model builds or loads for itself
+_target_: lightning_geom.experiments.initialisation.keep

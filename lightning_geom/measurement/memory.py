@@ -1,0 +1,48 @@
+"""What a measurement needs in memory, as counted against `max_memory_gib`."""
+
+from itertools import chain
+
+from torch import nn
+
+from lightning_geom.functional._cloud import DENSE_ROWS
+from lightning_geom.measurement.options import Options
+from lightning_geom.probing.layers.capture import stored_width
+from lightning_geom.probing.layers.plan import Plan
+from lightning_geom.probing.samples.probe import Probe
+from lightning_geom.probing.state.guard import is_copied
+
+
+def held_bytes(model: nn.Module, probe: Probe, plan: Plan, options: Options) -> int:
+    """What is held throughout: the probe, the copies of small buffers, and the rows."""
+    buffers = sum(buffer.nbytes for buffer in model.buffers() if is_copied(buffer))
+    rows = probe.size * sum(stored_width(tap, options.pass_sketch()) * tap.dtype.itemsize for tap in plan.taps)
+    return probe.bytes + buffers + rows
+
+
+def pass_bytes(probe: Probe, plan: Plan) -> int:
+    return max(probe.counts) * plan.sample_bytes
+
+
+def geometry_bytes(probe: Probe, plan: Plan, options: Options) -> int:
+    widest = max(stored_width(tap, options.pass_sketch()) for tap in plan.taps)
+    if options.first_only:  # A scan needs a centred copy, which may be float64.
+        return 8 * probe.size * widest
+    # Float64 copies of a layer and its reference, and some 24 float64 tables of pairs.
+    return 8 * (2 * probe.size * widest + 24 * min(probe.size, DENSE_ROWS) ** 2)
+
+
+def weight_bytes(model: nn.Module) -> int:
+    """Of this rank's share."""
+    tensors = [tensor for tensor in chain(model.parameters(), model.buffers()) if not nn.parameter.is_lazy(tensor)]
+    return sum(getattr(tensor, "_local_tensor", tensor).nbytes for tensor in tensors)
+
+
+def check_memory(model: nn.Module, probe: Probe, plan: Plan, options: Options, copies_weights: int = 0) -> None:
+    need = held_bytes(model, probe, plan, options) + max(pass_bytes(probe, plan), geometry_bytes(probe, plan, options))
+    advice = "fewer `layers`, a smaller `probe_size` or `max_features`, or `pooling`"
+    if options.first_only:
+        advice = "a narrower `layer`, a smaller `max_features`, `pooling`, or less `data`"
+    options.check_memory(need, advice)
+    if copies_weights:
+        advice = "`random_baseline=False` and a `probe` that can be indexed, which spare a copy of the weights"
+        options.check_memory(need + copies_weights * weight_bytes(model), advice)

@@ -1,0 +1,112 @@
+"""Writing a stored run as it grows."""
+
+import io
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from lightning_geom.measurement.encoding import encode
+from lightning_geom.measurement.snapshot import Snapshot
+from lightning_geom.probing.samples.batches import Batch
+from lightning_geom.reporting.files import append_file, csv_text, replace_file, set_aside
+from lightning_geom.reporting.locations import Location, listing, locate
+from lightning_geom.reporting.stored import PROBES, REPORT, SCAN_FILES, Run, read_json, write_json
+
+_SAMPLES = "probe.pt"
+_FILES = (
+    "run.json",
+    "snapshots",
+    "baseline.json",
+    "scalars.csv",
+    "baseline.csv",
+    REPORT,
+    PROBES,
+    _SAMPLES,
+    *SCAN_FILES,
+)
+_COLUMNS = ("step", "epoch", "layer", "quantity", "value")
+
+
+def _scalar_rows(snapshots: list[Snapshot]) -> Iterator[tuple[Any, ...]]:
+    for snapshot in snapshots:
+        for layer, values in snapshot.scalars.items():
+            yield from ((snapshot.step, snapshot.epoch, layer, name, value) for name, value in values.items())
+
+
+def read_samples(run_id: str, folders: list[str]) -> list[Batch]:
+    """The batches that this run copied from a stream, from the first folder that has them. Else none."""
+    for folder in map(locate, filter(None, folders)):
+        with suppress(Exception):  # Without them the probe is copied anew, and that is reported.
+            for place in [folder, *(entry for entry in listing(folder) if entry.name.startswith("previous-"))]:
+                if (place / _SAMPLES).exists():
+                    saved = torch.load(io.BytesIO((place / _SAMPLES).read_bytes()), weights_only=True)
+                    if saved["id"] == run_id:
+                        return [Batch(data, count, transferred=True) for data, count in saved["batches"]]
+    return []
+
+
+class RunWriter:
+    """Keeps a folder equal to a growing run. What a failed write missed, or what was moved away, is written anew."""
+
+    def __init__(self, folder: Location, run_id: str, resumed: int) -> None:
+        """The first `resumed` snapshots come from a checkpoint, and files of theirs that exist are kept."""
+        self.folder, self._run_id, self._resumed = folder, run_id, resumed
+        self._written: int | None = None
+
+    def _path(self, snapshot: Snapshot) -> Location:
+        return self.folder / "snapshots" / f"{snapshot.step:09d}.json"
+
+    def _owner(self) -> str | None:
+        try:
+            return read_json(self.folder / "run.json", lambda content: str(content["id"]))
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def _begin(self, run: Run) -> None:
+        if self._owner() == self._run_id:
+            # What was measured after the checkpoint belongs to a future that is now being redone.
+            kept = {self._path(snapshot).name for snapshot in run.history[: self._resumed]}
+            later = [file.name for file in listing(self.folder / "snapshots") if file.name not in kept]
+            set_aside(self.folder, [f"snapshots/{name}" for name in later])
+        else:
+            set_aside(self.folder, _FILES)
+        write_json(self.folder / "run.json", {"id": self._run_id, "name": run.name})
+
+    def _carry_on(self, run: Run) -> None:
+        owner = self._owner()
+        if owner == self._run_id:
+            return
+        if owner is not None:  # Another job took the folder, where no lock could keep it out.
+            self.folder = self.folder.parent / f"{self.folder.name}-{self._run_id[:8]}"
+        write_json(self.folder / "run.json", {"id": self._run_id, "name": run.name})
+        self._written = 0
+
+    def write(self, run: Run) -> None:
+        if self._written is None:
+            self._begin(run)
+        else:
+            self._carry_on(run)
+        table, written = self.folder / "scalars.csv", self._written or 0
+        if written == 0 or not table.exists() or not self._path(run.history[0]).exists():
+            replace_file(table, csv_text([_COLUMNS]))
+            written = 0
+        self._written = written
+        for snapshot in run.history[written:]:
+            if not self._path(snapshot).exists():
+                write_json(self._path(snapshot), encode(snapshot))
+        if written < len(run.history):
+            append_file(table, csv_text(_scalar_rows(run.history[written:])))
+            self._written = len(run.history)
+        if run.baseline is not None and not all(
+            (self.folder / f"baseline.{kind}").exists() for kind in ("json", "csv")
+        ):
+            write_json(self.folder / "baseline.json", encode(run.baseline))
+            replace_file(self.folder / "baseline.csv", csv_text([_COLUMNS, *_scalar_rows([run.baseline])]))
+
+    def write_samples(self, batches: list[Batch]) -> None:
+        if self._written is not None and not (self.folder / _SAMPLES).exists():
+            buffer = io.BytesIO()
+            torch.save({"id": self._run_id, "batches": [[batch.data, batch.count] for batch in batches]}, buffer)
+            replace_file(self.folder / _SAMPLES, buffer.getvalue())

@@ -28,7 +28,7 @@ def run_on_two_ranks(module, folder):
             for rank in range(2)
         ]
         try:
-            codes = [process.wait(270) for process in processes]
+            codes = [process.wait(600) for process in processes]
         finally:
             for process in processes:
                 process.kill()

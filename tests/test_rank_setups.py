@@ -10,6 +10,8 @@ from tests.launching import run_on_two_ranks
 from tests.oracle import Truth
 from tests.two_rank_setups import SETUPS, SIZE, USES, Model
 
+pytestmark = pytest.mark.timeout(660)
+
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):

@@ -1,6 +1,6 @@
 """Forward passes through FSDP and FSDP2 models that survive a failure on one rank."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
@@ -65,7 +65,14 @@ def settle_roots(model: nn.Module) -> None:
         unit._get_fsdp_state()._lazy_init()
 
 
-def managed_attributes(wrapper: nn.Module) -> dict[int, set[str]]:
+class _EveryName:
+    """All of a wrapper's attributes are FSDP's, also those that it has yet to set."""
+
+    def __contains__(self, name: object) -> bool:
+        return True
+
+
+def managed_attributes(wrapper: nn.Module) -> dict[int, Container[str]]:
     """By module, the attributes in which FSDP swaps weights or keeps its own state. Empty if nothing is sharded."""
     if not is_sharded(wrapper):
         return {}
@@ -73,15 +80,8 @@ def managed_attributes(wrapper: nn.Module) -> dict[int, set[str]]:
     for handle in _handles(wrapper):
         for info in (*handle.flat_param._param_infos, *handle.flat_param._shared_param_infos):
             managed[id(info.module)].add(info.param_name)
-    for unit in wrapper.modules():
-        if isinstance(unit, FullyShardedDataParallel):
-            managed[id(unit)] = Everything()
-    return managed
-
-
-class Everything(set[str]):
-    def __contains__(self, name: object) -> bool:
-        return True
+    units = [unit for unit in wrapper.modules() if isinstance(unit, FullyShardedDataParallel)]
+    return {**managed, **{id(unit): _EveryName() for unit in units}}
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import sys
 import threading
 from argparse import Namespace
 from collections import deque
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from types import SimpleNamespace
@@ -21,7 +21,7 @@ from lightning_geom._errors import ProbeError
 from lightning_geom.probing.state.journal import Journal, storage_of, view_of
 from lightning_geom.probing.state.randomness import GENERATORS, keep_generator
 
-Managed = dict[int, set[str]]
+Managed = Mapping[int, Container[str]]
 
 _DEPTH = 6
 # The items of a longer container, such as a vocabulary, are not looked into.
@@ -39,11 +39,11 @@ def _is_from_library(kind: Any) -> bool:
     return packages[0] in sys.stdlib_module_names or any("site-packages" in f or "dist-packages" in f for f in files)
 
 
-def _is_plain_object(value: Any) -> bool:
+def _is_plain_object(value: Any, kinds: tuple[type, ...]) -> bool:
     """Loggers, loaders and the like are changed by other threads meanwhile, and those changes must stand."""
     if not isinstance(getattr(value, "__dict__", None), dict) or isinstance(value, type):
         return False
-    is_users = isinstance(value, SimpleNamespace | Namespace) or not _is_from_library(value.__class__)
+    is_users = isinstance(value, (SimpleNamespace, Namespace, *kinds)) or not _is_from_library(value.__class__)
     return is_users and not any(isinstance(part, _THREADED) for part in vars(value).values())
 
 
@@ -95,7 +95,7 @@ class SavedState:
 
     def __init__(self, roots: Iterable[Any], managed: Managed | None = None, is_data: bool = False) -> None:
         self._containers: list[tuple[Any, list[Any]]] = []
-        self._shared: list[tuple[nn.Module, set[str], dict[str, Any]]] = []
+        self._shared: list[tuple[nn.Module, Container[str], dict[str, Any]]] = []
         self._tensors: list[tuple[Tensor, Tensor, bool]] = []
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
         self._large_arrays: list[np.ndarray] = []
@@ -150,7 +150,7 @@ class SavedState:
                 self._save_array(value)
         elif isinstance(value, GENERATORS):
             self._generators.append(value)
-        elif isinstance(value, nn.Module) or (self._is_data and isinstance(value, Dataset)) or _is_plain_object(value):
+        elif isinstance(value, nn.Module) or _is_plain_object(value, (Dataset,) if self._is_data else ()):
             return self._save_attributes(value)
         return []
 

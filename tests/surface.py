@@ -1,10 +1,10 @@
 """What programs written against a release can depend on, read from the package as it is now."""
 
 import inspect
+import tomllib
 from pathlib import Path
 
 import timm
-import tomllib
 import torch
 import torchvision
 import transformers

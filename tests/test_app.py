@@ -191,6 +191,7 @@ EXAMPLES = Path(__file__).parents[1] / "docs/examples"
             "Gated-Spirals-keep",
             ["net.body.1", "net.body.3"],
         ),
+        ("data=spirals model._target_=tests.test_app.narrow_mlp", "narrow_mlp-spirals-he", ["relu1"]),
         ("data=spirals model._target_=tests.test_app.Regressor", "Regressor-spirals-keep", ["net.1"]),
     ],
 )
@@ -199,6 +200,10 @@ def test_the_users_own_model_and_data(train, monkeypatch, command, name, layers)
     run = load_run(train(f"--config-dir={EXAMPLES / 'conf'} {command}", builtin_data=False))
     assert run.name == name and list(run.history[-1].scalars) == ["input", *layers]
     assert run.history[0].samples == 300 and run.history[0].scalars["input"]["participation_ratio"] < 2
+
+
+def narrow_mlp(**options):
+    return models.mlp(**options | {"widths": options["widths"][:1]})
 
 
 class Regressor(m.Regression):

@@ -9,12 +9,16 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 
+def is_chain(network: nn.Module) -> bool:
+    return isinstance(network, nn.Sequential) and type(network).forward is nn.Sequential.forward
+
+
 class Classifier(LightningModule):
     """Adopts the layers of a `Sequential`, so that their names carry no prefix. Any other network is `net`."""
 
     def __init__(self, network: nn.Module, optimizer: Callable[..., torch.optim.Optimizer], one_cycle: bool) -> None:
         super().__init__()
-        for name, layer in network._modules.items() if type(network) is nn.Sequential else [("net", network)]:
+        for name, layer in network._modules.items() if is_chain(network) else [("net", network)]:
             self.add_module(name, layer)
         self._optimizer, self._one_cycle = optimizer, one_cycle
 

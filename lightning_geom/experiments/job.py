@@ -19,11 +19,10 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from omegaconf import DictConfig, OmegaConf
-from torch import nn
 
 from lightning_geom import GeometryMonitor
 from lightning_geom.experiments import loggers, own
-from lightning_geom.experiments.classifier import Classifier
+from lightning_geom.experiments.classifier import Classifier, is_chain
 from lightning_geom.experiments.datamodule import Data
 from lightning_geom.experiments.datasets import MissingData, digits, load_splits
 from lightning_geom.experiments.errors import UsageError, reading_options
@@ -115,7 +114,7 @@ class Job:
             reads_file = node.get("name") == "checkpoint"
             if node.get("path") and not reads_file and not _is_sweep():
                 raise ValueError("init.path is read only by init=checkpoint. Add that, or remove the path.")
-            if node.get("name") == "he" and type(network) is not nn.Sequential and not _is_overridden("init"):
+            if node.get("name") == "he" and not is_chain(network) and not _is_overridden("init"):
                 node.name, node._target_ = "keep", f"{keep.__module__}.keep"  # It may come with its weights.
             _call(node, network, without=["name"] if reads_file else ["name", "path"])
         if isinstance(network, LightningModule):

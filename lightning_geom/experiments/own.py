@@ -43,9 +43,13 @@ def complete(config: DictConfig) -> None:
 
 def _arguments(node: DictConfig) -> set[str]:
     try:
-        return set(inspect.signature(get_object(node._target_)).parameters)
+        target = get_object(node._target_)
     except ImportError as error:
         raise ValueError(f"Cannot import {node._target_}. Install it, or run from the folder that holds it.") from error
+    parameters = inspect.signature(target).parameters
+    # A function that takes any keyword is built like the application's own.
+    takes_any = inspect.isfunction(target) and any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    return {*parameters, *(("shape", "classes", *_MLP_OPTIONS) if takes_any else ())}
 
 
 def _build(node: DictConfig, ours: Iterable[str], **more: Any) -> Any:

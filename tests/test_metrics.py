@@ -57,8 +57,9 @@ def test_a_collection_ignores_batching_order_and_repeats(order, cuts):
     for rows in torch.tensor(order + order[:6]).tensor_split(sorted(cuts)):
         if len(rows):
             pieces.update(*(part[rows] for part in data), indices=rows)
-    assert floats(pieces.compute()) == pytest.approx(floats(whole.compute()), rel=1e-5, abs=1e-6)
-    assert len(whole.compute()) == sum(len(kind._registered.names) for kind in KINDS)
+    expected = floats(whole.compute())
+    assert floats(pieces.compute()) == pytest.approx(expected, rel=1e-5, abs=1e-6)
+    assert len(expected) == sum(len(kind._registered.names) for kind in KINDS)
 
 
 def test_medians_over_many_pairs_are_exact():

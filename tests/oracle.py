@@ -6,10 +6,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests import reference
@@ -35,6 +37,18 @@ class Seen:
 
     def __getitem__(self, name):
         return first_float(self.raw(name))
+
+
+def start_batch_norm(model, step, batches):
+    """Give each BatchNorm that has seen nothing the statistics of all its inputs, one layer after the other."""
+    for name, module in model.named_modules():
+        if isinstance(module, _BatchNorm) and module.running_mean is not None and not module.running_mean.any():
+            seen = [watch(model, partial(step, model, copy.deepcopy(batch))) for batch in batches]
+            inputs = [first_float(call) for each in seen for call in each.inputs[name]]
+            if inputs:
+                values = torch.cat([x.transpose(0, 1).flatten(1) for x in inputs], 1)
+                module.running_mean.copy_(values.mean(1))
+                module.running_var.copy_(values.var(1))
 
 
 def watch(model, step):
@@ -83,6 +97,8 @@ class Truth:
 
     def capture(self, model, batches, layers, labelled):
         rows, labels = defaultdict(list), []
+        own = copy.deepcopy(model.state_dict())
+        start_batch_norm(model, self.step, batches)
         state = copy.deepcopy(model.state_dict())
         for given in batches:
             model.load_state_dict(state)  # Some buffers change in evaluation mode too.
@@ -95,6 +111,7 @@ class Truth:
                     found = self.pool(seen[self.input if layer == "input" else layer], given)
                 rows[layer].append(found.reshape(len(found), -1))
             labels += list(np.asarray(torch.as_tensor(self.labels(given)).cpu())) if labelled else []
+        model.load_state_dict(own)
         return {layer: reference.rows(torch.cat(parts)) for layer, parts in rows.items()}, np.array(labels)
 
     def check(self, snapshot, model, batches, labelled):

@@ -2,8 +2,11 @@
 
 import numpy as np
 import pytest
-from scipy.spatial.distance import pdist, squareform
+import torch
+from scipy.spatial.distance import cdist, pdist, squareform
 from scipy.stats import spearmanr
+
+from lightning_geom.functional._arithmetic import seeded
 
 
 def rows(x):
@@ -63,6 +66,61 @@ def boundary_scores(x, labels, k=10):
     )
 
 
+def lifts(x, r, labels, seed=0):
+    """The permutation is a definition, and the one thing that is taken from the package."""
+    order = torch.randperm(len(labels), generator=seeded("control", seed)).numpy()
+    real, control = (_boundary_quantities(x, r, each) for each in (labels, labels[order]))
+    found = {f"{name}_control": value for name, value in control.items() if name.endswith(("_ratio", "margin"))}
+    found["boundary_margin_lift"] = real["boundary_margin"] / control["boundary_margin"]
+    for side in ("closest_inter", "farthest_intra"):
+        found[f"{side}_lift"] = real[f"{side}_euclidean"] / control[f"{side}_euclidean"]
+    return found
+
+
+def _boundary_quantities(x, r, labels):
+    found = {}
+    for space, between in (("euclidean", distances), ("angle", angles)):
+        gain = np.sqrt(x.var(0).sum() / r.var(0).sum()) if space == "euclidean" else 1
+        now, then = boundary(between(x), labels), boundary(between(r), labels)
+        for side, column in (("farthest_intra", 0), ("closest_inter", 2)):
+            found[f"{side}_{space}"] = now[column].mean()
+            found[f"{side}_{space}_ratio"] = np.median(now[column] / gain / then[column])
+            found[f"{side}_{space}_difference"] = (now[column] / gain - then[column]).mean()
+        if space == "euclidean":
+            found["boundary_margin"] = np.median(now[2] / now[0])
+    return found
+
+
+def mean_cosine(x):
+    return (1 - pdist(x, "cosine")).mean()
+
+
+def knn_r2(x, targets):
+    targets = np.asarray(targets, dtype=float).reshape(len(x), -1)
+    predicted = targets[np.argsort(distances(x), 1)[:, 1:6]].mean(1)
+    return np.mean(1 - ((predicted - targets) ** 2).mean(0) / targets.var(0))
+
+
+def partners(second, first):
+    centroids = [(x / np.linalg.norm(x, axis=1, keepdims=True)).mean(0) for x in (first, second)]
+    cosines = 1 - cdist(second, first, "cosine")
+    return {
+        "retrieval_accuracy": (cosines.argmax(1) == np.arange(len(first))).mean(),
+        "pair_cosine": np.diag(cosines).mean(),
+        "modality_gap": np.linalg.norm(centroids[0] - centroids[1]),
+    }
+
+
+def units(x):
+    """`x` has one column for each unit."""
+    rms = np.sqrt((x**2).mean())
+    return {
+        "rms": rms,
+        "outlier_ratio": abs(x).max() / abs(x).mean(),
+        "dead_units": (np.ptp(x, 0) <= rms / 1000).mean(),
+    }
+
+
 def quantities(features, reference, labels):
     x, r, labels = rows(features), rows(reference), np.asarray(labels)
     upper = np.triu_indices(len(x), 1)
@@ -90,14 +148,10 @@ def quantities(features, reference, labels):
             a, b = after[space][upper][part] / gain, before[space][upper][part]
             found[f"{space}_ratio{suffix}"] = np.median(a / b)
             found[f"{space}_difference{suffix}"] = (a - b).mean()
-        now, then = boundary(after[space], labels), boundary(before[space], labels)
-        for side, column in (("farthest_intra", 0), ("closest_inter", 2)):
-            found[f"{side}_{space}"] = now[column].mean()
-            found[f"{side}_{space}_ratio"] = np.median(now[column] / gain / then[column])
-            found[f"{side}_{space}_difference"] = (now[column] / gain - then[column]).mean()
-        if space == "euclidean":
-            found["boundary_margin"] = np.median(now[2] / now[0])
-    return found
+    found |= {"mean_cosine": mean_cosine(x), "knn_r2": knn_r2(x, labels), **units(x)}
+    if x.shape == r.shape:
+        found |= partners(x, r)
+    return found | _boundary_quantities(x, r, labels) | lifts(x, r, labels)
 
 
 def assert_same_scalars(first, second, tolerance=1e-5, but=()):

@@ -15,6 +15,7 @@ from tests import reference
 from tests.reference import assert_same_scalars
 
 EVERYTHING = ["default", "rankme", "HammingDistortion", "covering_number"]
+NEED_OTHER_DATA = ("knn_r2", "retrieval_accuracy", "pair_cosine", "modality_gap")
 
 
 def convnet():
@@ -39,6 +40,8 @@ def test_every_quantity_matches_the_reference(against):
             continue
         expected = reference.quantities(outputs[name], outputs[previous if against == "previous" else against], y)
         expected |= {"cka_to_start": math.nan, "mean_width": float(functional.gaussian_mean_width(outputs[name]))}
+        expected |= reference.units(reference.rows(outputs[name].movedim(1, -1).flatten(0, -2)))
+        expected = {q: value for q, value in expected.items() if q not in NEED_OTHER_DATA}
         found = dict(snapshot.scalars[name])
         del found["mean_width_stderr"], found["mean_width_normalized"]
         assert found == pytest.approx(expected, rel=1e-5, abs=1e-6, nan_ok=True)
@@ -97,7 +100,8 @@ def test_unclear_labels_are_not_guessed():
 def test_automatic_layers_of_a_resnet():
     snapshot = measure(torchvision.models.resnet18(), torch.randn(8, 3, 32, 32), metrics=["mean_width"])
     layers = list(snapshot.scalars)
-    assert (len(layers), layers[1], layers[-1], snapshot.features_layer) == (17, "relu", "avgpool", "avgpool")
+    assert (len(layers), layers[1], layers[-1], snapshot.features_layer) == (20, "relu", "avgpool", "avgpool")
+    assert {f"layer{stage}.{block}" for stage in range(1, 5) for block in (0, 1)} <= set(layers)
     assert snapshot.sketched == ["relu"] and "layer4.1" in layers and "layer4.1.relu-2" not in layers
 
 
@@ -175,7 +179,7 @@ class MeanNorm(Metric):
 
 
 def test_a_users_metric_plugs_in():
-    net, (x, y) = m.mlp().eval(), m.vectors()
+    net, (x, y) = m.settled(m.mlp()), m.vectors()
     state = torch.get_rng_state()
     found = measure(net, (x, y), metrics=[MeanNorm(), metrics.GaussianMeanWidth(64, seed=3)]).scalars["relu1"]
     assert found["mean_norm"] == pytest.approx(net[:3](x).norm(dim=1).mean().item())
@@ -209,7 +213,7 @@ def test_gaussian_initialisation():
         ({"pooling": "first"}, "first_token"),
         ({"probe_size": 0}, "at least 2"),
         ({"max_memory_gib": 1e-5}, "limit of 1e-05 GiB.*probe_size.*max_features"),
-        ({"label_fn": lambda batch: batch[1].float()}, "label_fn.*float32"),
+        ({"label_fn": lambda batch: batch[0].long()}, r"label_fn.*int64 of shape \(48, 8\).*points"),
         ({"data": (torch.randn(10, 8), torch.zeros(9).long())}, r"\(10, 8\).*\(9,\)"),
         ({"data": torch.randn(10, 7)}, "forward_fn"),
         ({"data": list(m.loader())}, "Wrap samples in a DataLoader"),

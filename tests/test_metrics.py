@@ -18,7 +18,12 @@ every_metric = pytest.mark.parametrize("kind", KINDS)
 def sample(count=120):
     generator = torch.Generator().manual_seed(1)
     x, weight = torch.randn(count, 5, generator=generator), torch.randn(5, 48, generator=generator)
-    return (x @ weight).relu(), x, (x[:, 0] > 0).long() + 2 * (x[:, 1] > 0)
+    # The inputs are as wide as the features, so that they can also be their partners.
+    return (
+        (x @ weight).relu(),
+        x @ (weight + torch.randn(5, 48, generator=generator)),
+        (x[:, 0] > 0).long() + 2 * (x[:, 1] > 0),
+    )
 
 
 def floats(result):

@@ -25,7 +25,11 @@ def test_timm_resnet():
     callback = monitor(random_baseline=True)
     m.make_trainer(callback, max_epochs=1).fit(m.Plain(net.train()), m.loader((x, torch.arange(16) % 2), 8))
     layers = list(callback.history[0].scalars)
-    assert steps(callback) == [0, 2] and len(layers) == 17
+    assert (
+        steps(callback) == [0, 2]
+        and len(layers) >= 17
+        and {f"net.layer{k}.{j}" for k in range(1, 5) for j in (0, 1)} <= set(layers)
+    )
     assert (layers[1], layers[-1]) == ("net.act1", "net.global_pool")
     stages = (callback.baseline, *callback.history)
     assert len({snapshot.scalars[layers[-1]]["angle_ratio"] for snapshot in stages}) == 3

@@ -45,7 +45,7 @@ def test_automatic_layers(name):
 
 
 @pytest.mark.parametrize("name", ["indexed", "stream"])
-def test_a_checkpoint_resumes_as_if_unbroken(name):
+def test_a_checkpoint_resumes_as_if_unbroken(name, monkeypatch):
     def train(resume):
         torch.manual_seed(0)
         callback, model = monitor(probe_size=30, dirpath=f"run-{bool(resume)}"), m.Plain()
@@ -54,7 +54,10 @@ def test_a_checkpoint_resumes_as_if_unbroken(name):
         m.make_trainer(callback, max_epochs=3).fit(model, data, ckpt_path=resume)
         return callback
 
-    resumed, unbroken = train(RELEASE / f"{name}.ckpt"), train(None)
+    resumed = train(RELEASE / f"{name}.ckpt")
+    # The start in that checkpoint was measured with BatchNorm's statistics at 0 and 1.
+    monkeypatch.setattr("lightning_geom.measurement.tracker.fresh_layers", lambda *_: [])
+    unbroken = train(None)
     assert steps(resumed) == [0, 4, 8, 12]
     for ours, theirs in zip(resumed.history, unbroken.history, strict=True):
         theirs.scalars = {layer: {q: theirs.scalars[layer][q] for q in row} for layer, row in ours.scalars.items()}

@@ -161,7 +161,7 @@ class Sorts(nn.Module):
 
 
 def test_a_model_that_sorts_its_batch_is_run_one_sample_at_a_time():
-    model, (x, y) = Sorts().eval(), vectors()
+    model, (x, y) = m.settled(Sorts()), vectors()
     torch.testing.assert_close(Tracker(model, (x, y)).capture()["net.relu2"], model.net[:6](x).detach())
     with pytest.warns(GeometryWarning, match="net.relu1.*cannot be measured: the model reorders"):
         assert "net.relu2" not in measure(model, iter(loader())).scalars

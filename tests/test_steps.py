@@ -227,7 +227,7 @@ class Denoiser(m.NoForward):
 
 
 def test_a_class_is_never_given_as_the_timestep_and_the_advice_works():
-    model, data = Denoiser(), (torch.randn(300, 8), torch.arange(300) % 10)
+    model, data = m.settled(Denoiser()), (torch.randn(300, 8), torch.arange(300) % 10)
     with pytest.warns(GeometryWarning, match="draws random numbers that reach input.*`forward_fn`"):
         assert measure(model, data).scalars["net.relu2"]["knn_accuracy"] < 0.2
     advised = measure(model, data, forward_fn=lambda module, batch: module(batch[0], torch.full_like(batch[1], 7)))

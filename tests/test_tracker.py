@@ -61,7 +61,7 @@ def test_a_plain_loop_gives_the_callbacks_history(restarts):
 
 
 def test_capture_reads_the_current_weights_and_measure_has_no_start():
-    net, (x, y) = m.mlp().eval(), vectors()
+    net, (x, y) = m.settled(m.mlp()), vectors()
     tracker = Tracker(net, (x, y))
     for _ in range(2):
         rows = tracker.capture()

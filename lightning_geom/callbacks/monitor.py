@@ -1,7 +1,7 @@
 """`GeometryMonitor`."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from os import PathLike
@@ -59,7 +59,7 @@ class GeometryMonitor(GuardedCallback):
     about the run. Loggers and `callback_metrics` get the keys `geom_<quantity>/<layer>`.
 
     Args:
-        layers: Module names, globs or classes. By default, up to 16 activations, pooling layers and blocks.
+        layers: Module names, globs or classes. By default, up to 16 activations and the like, and up to 32 blocks.
         metrics: Names of metrics or quantities, `"default"`, or `torchmetrics.Metric` instances.
         log: What loggers get: `"default"`, `"all"`, or a list of quantities.
         probe: A batch, Dataset or DataLoader, or the Trainer's `"train"` or `"validation"` data. By default the
@@ -70,10 +70,12 @@ class GeometryMonitor(GuardedCallback):
         every_n_steps: In units of `trainer.global_step`.
         reference: What distortion is measured against: `"input"`, `"previous"` or a layer.
         forward_fn: `(module, batch)`, to run the model in place of its own step.
-        label_fn: `(batch)`, to pick the class labels.
+        label_fn: `(batch)`, to pick the class labels, or a regression's float targets.
         mask_fn: `(batch)`, to give a mask of shape (samples, positions) that is true at real positions.
         pooling: `"flatten"`, `"mean"`, `"first_token"`, `"last_token"`, `"spatial_mean"` or a function.
-            By default, padded sequences are averaged over real tokens and everything else is flattened.
+            By default, texts and padded sequences are averaged over real tokens and everything else is flattened.
+        points: What a row is: `"samples"`, or `"tokens"`, which include patches, pixels, frames and nodes.
+        pairs: Two layers whose rows are partners, as in two towers or `("encoder", "encoder-2")`.
         max_features: Wider layers are sketched to this width. None is exact.
         max_memory_gib: A measurement that would need more is refused.
         random_baseline: Also measure, once, the same architecture with Gaussian weights.
@@ -99,6 +101,8 @@ class GeometryMonitor(GuardedCallback):
         label_fn: LabelFn | None = None,
         mask_fn: MaskFn | None = None,
         pooling: Pooling = None,
+        points: str = "samples",
+        pairs: Sequence[str] | None = None,
         max_features: int | None = defaults.MAX_FEATURES,
         max_memory_gib: float = defaults.MAX_MEMORY_GIB,
         random_baseline: bool = False,

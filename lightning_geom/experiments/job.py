@@ -100,6 +100,8 @@ class Job:
                 rank_zero_only(log.warning)(self.notice)
             if automatic:
                 config.name = splits.name
+            if config.get("random_labels") and splits.train is not None:
+                splits.train.permute_labels(self.config.seed)
             options = {key: config[key] for key in ("batch_size", "num_workers", "mirror", "limit")}
             return Data(splits, model.input_size, model.normalize, **options)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
@@ -14,6 +15,10 @@ class Samples(Dataset[tuple[Tensor, int]]):
     def __init__(self, inputs: Any, targets: Sequence[int], classes: Sequence[Any], files: Sequence[str] = ()) -> None:
         self.inputs, self.targets, self.classes = inputs, list(targets), [str(name) for name in classes]
         self.samples = list(zip(files, targets, strict=False))  # As torchvision lists them.
+
+    def permute_labels(self, seed: int) -> None:
+        order = torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
+        self.targets = [self.targets[index] for index in order.tolist()]
 
     def __len__(self) -> int:
         return len(self.targets)

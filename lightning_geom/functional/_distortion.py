@@ -8,7 +8,14 @@ from torch import Tensor
 from lightning_geom.functional._arithmetic import check_same_rows, full_precision
 from lightning_geom.functional._cloud import PointCloud
 from lightning_geom.functional._labels import Labels, label_codes
-from lightning_geom.functional._quantities import Geometry, Samples, angle_results, boundary_results, euclidean_results
+from lightning_geom.functional._quantities import (
+    Geometry,
+    Samples,
+    angle_results,
+    boundary_results,
+    control_results,
+    euclidean_results,
+)
 from lightning_geom.functional._statistics import Results
 
 
@@ -67,3 +74,18 @@ def boundary_distances(x: Tensor, labels: Labels, reference: Tensor | None = Non
     tensor(4.5000)
     """
     return _compare(boundary_results, x, reference, labels, 0)
+
+
+def boundary_lift(x: Tensor, labels: Labels, reference: Tensor | None = None, seed: int = 0) -> dict[str, Tensor]:
+    """How much of `boundary_distances` is about the classes: each `_lift` is 1 where they play no part.
+
+    A lift is a quantity over its value with the labels permuted by `seed`. That value of the margin is
+    `boundary_margin_control`, and with `reference` the four ratios have a `_control` too.
+
+    >>> import torch
+    >>> labels = torch.arange(40) % 2
+    >>> two_clusters = (10 * labels + torch.linspace(0, 1, 40))[:, None]
+    >>> float(boundary_lift(two_clusters, labels)["farthest_intra_lift"]) < 0.1
+    True
+    """
+    return _compare(control_results, x, reference, labels, seed)

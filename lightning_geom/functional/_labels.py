@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,3 +50,30 @@ def label_codes(labels: Labels, rows: Tensor) -> Tensor:
     codes = torch.tensor([_code(c) if isinstance(c, str) else c for c in classes], dtype=torch.long)
     check_same_rows(rows, labels if isinstance(labels, Tensor) else codes, "labels")
     return codes.to(rows.device)
+
+
+def numeric_targets(value: Any) -> Tensor | None:
+    """A regression's targets as N x K in float64, from N numbers or N rows of them. None for anything else."""
+    if isinstance(value, list | tuple) and all(isinstance(item, int | float) for item in value):
+        value = torch.tensor(value, dtype=torch.float64)
+    elif isinstance(value, np.ndarray) and value.dtype.kind in "iuf":
+        value = torch.tensor(value)
+    if not isinstance(value, Tensor) or value.ndim not in (1, 2) or value.is_complex() or value.layout != torch.strided:
+        return None
+    return (value[:, None] if value.ndim == 1 else value).detach().to("cpu").to(torch.float64, copy=True)
+
+
+def float_targets(value: Any) -> Tensor | None:
+    """Rows of integers are token ids or labels far more often than numbers to predict."""
+    has_integers = isinstance(value, Tensor | np.ndarray) and "float" not in str(value.dtype)
+    return None if has_integers else numeric_targets(value)
+
+
+def target_rows(targets: Any, rows: Tensor, name: str) -> Tensor:
+    """`numeric_targets` on the rows' device."""
+    found = numeric_targets(targets)
+    if found is None:
+        given = f"{targets.dtype} of shape {tuple(targets.shape)}" if hasattr(targets, "shape") else type(targets)
+        raise ValueError(f"`{name}` must be real numbers of shape (samples,) or (samples, outputs), got {given}.")
+    check_same_rows(rows, found, name)
+    return found.to(rows.device)

@@ -6,20 +6,39 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from lightning_geom.functional._arithmetic import seeded
 from lightning_geom.functional._boundary import BoundaryPoints, Classes, find_boundary
 from lightning_geom.functional._cloud import SPACES, PointCloud, Space
 from lightning_geom.functional._pairs import Pairs
 from lightning_geom.functional._statistics import Results, ranks
 
 _ANGLE_MAP_BINS = 24
+LIFTS = {
+    "boundary_margin_lift": "boundary_margin",
+    "closest_inter_lift": "closest_inter_euclidean",
+    "farthest_intra_lift": "farthest_intra_euclidean",
+}
+CONTROLLED = (
+    "boundary_margin",
+    *(f"{side}_{space}_ratio" for side in ("farthest_intra", "closest_inter") for space in SPACES),
+)
 
 
 class Samples:
-    """What the layers of one probe have in common: its classes and its pairs."""
+    """What the layers of one probe have in common: its classes or its N x K targets, and its pairs."""
 
-    def __init__(self, count: int, codes: Tensor | None, device: torch.device, seed: int) -> None:
-        self.count, self.codes, self.device, self.seed = count, codes, device, seed
+    def __init__(
+        self, count: int, codes: Tensor | None, device: torch.device, seed: int, targets: Tensor | None = None
+    ) -> None:
+        self.count, self.codes, self.device, self.seed, self.targets = count, codes, device, seed, targets
         self.classes = None if codes is None else Classes(codes)
+
+    @cached_property
+    def control(self) -> "Samples":
+        """The same samples with their labels permuted, so that the classes keep their sizes and mean nothing."""
+        assert self.codes is not None
+        order = torch.randperm(self.count, generator=seeded("control", self.seed), device="cpu")
+        return Samples(self.count, self.codes[order.to(self.device)], self.device, self.seed)
 
     @cached_property
     def pairs(self) -> Pairs:
@@ -33,6 +52,10 @@ class Geometry:
         self.cloud, self.samples = cloud, samples
         self._pairs: dict[Space, Tensor] = {}
         self._boundaries: dict[Space, BoundaryPoints] = {}
+
+    @cached_property
+    def control(self) -> "Geometry":
+        return Geometry(self.cloud, self.samples.control)
 
     def pair_values(self, space: Space) -> Tensor:
         if space not in self._pairs:
@@ -115,4 +138,18 @@ def boundary_results(layer: Geometry, reference: Geometry | None) -> Results:
                 found.mean(f"{name}_difference", after - before, draw=True)
     points = layer.boundary("euclidean")
     found.median("boundary_margin", points.closest_inter / points.farthest_intra)
+    return found
+
+
+def control_results(layer: Geometry, reference: Geometry | None) -> Results:
+    """The boundary quantities with permuted labels, as `<name>_control`, and the real ones over those."""
+    real = boundary_results(layer, None)
+    control = boundary_results(layer.control, None if reference is None else reference.control)
+    found = Results(distributions={f"{name}_control": values for name, values in control.distributions.items()})
+    for lift, name in LIFTS.items():
+        found.scalars[lift] = (real.scalars[name] / control.scalars[name]).nan_to_num(math.nan, math.nan)
+        found.skipped[lift] = real.skipped[name]
+    for name in (name for name in CONTROLLED if name in control.scalars):
+        found.scalars[f"{name}_control"] = control.scalars[name]
+        found.skipped[f"{name}_control"] = control.skipped[name]
     return found

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,13 +14,17 @@ from lightning_geom.functional._cloud import PointCloud
 from lightning_geom.functional._labels import label_codes
 from lightning_geom.functional._quantities import Geometry, Samples
 from lightning_geom.functional._statistics import Results, histogram
+from lightning_geom.functional._units import Units
 from lightning_geom.measurement.faults import Faults
 from lightning_geom.measurement.options import Options
 from lightning_geom.measurement.snapshot import Histogram, Snapshot
 from lightning_geom.measurement.start import pack_start, unpack_start
 from lightning_geom.metrics._registry import LayerView, Quantities
+from lightning_geom.probing.layers.capture import Captured
+from lightning_geom.probing.layers.plan import Plan
 from lightning_geom.probing.layers.sketch import Sketch
 from lightning_geom.probing.layers.taps import Tap
+from lightning_geom.probing.samples.labels import LabelChoice
 
 
 @dataclass
@@ -31,23 +35,27 @@ class Shared:
     inputs: dict[str, Geometry] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, rows: Tensor, classes: list[Any] | None, seed: int) -> "Shared":
-        codes = None
-        if classes is not None:
+    def of(cls, rows: Tensor, labels: LabelChoice, seed: int) -> "Shared":
+        codes, targets = None, None if labels.targets is None else labels.targets.to(rows.device)
+        if (classes := labels.classes) is not None:
             # Strings become 0, 1, 2, ... for users' quantities.
             numbers = {name: number for number, name in enumerate(sorted(set(classes)))}
             codes = label_codes([numbers[c] if isinstance(c, str) else c for c in classes], rows)
-        return cls(Samples(len(rows), codes, rows.device, seed))
+        return cls(Samples(len(rows), codes, rows.device, seed, targets))
 
 
 @dataclass(frozen=True)
 class _Layer:
     sketched: Geometry
     exact: Geometry
+    units: Units | None
+
+    def view(self, is_exact: bool) -> LayerView:
+        return LayerView(self.exact if is_exact else self.sketched, _units=self.units)
 
 
-def _layer(tap: Tap, rows: Tensor, shared: Shared, sketch: Sketch | None) -> _Layer:
-    narrow = rows
+def _layer(tap: Tap, captured: Captured, shared: Shared, sketch: Sketch | None) -> _Layer:
+    narrow = rows = captured.rows.pop(tap.name)
     if sketch is not None and rows.shape[1] > sketch.width:
         narrow = sketch.into(rows.new_empty(len(rows), sketch.width), rows)
     geometry = Geometry(PointCloud(narrow), shared.samples)
@@ -56,7 +64,8 @@ def _layer(tap: Tap, rows: Tensor, shared: Shared, sketch: Sketch | None) -> _La
         if tap.name in shared.inputs and torch.equal(shared.inputs[tap.name].cloud.rows, narrow):
             geometry = shared.inputs[tap.name]
         shared.inputs[tap.name] = geometry
-    return _Layer(geometry, geometry if narrow is rows else Geometry(PointCloud(rows), shared.samples))
+    exact = geometry if narrow is rows else Geometry(PointCloud(rows), shared.samples)
+    return _Layer(geometry, exact, captured.units.get(tap.name))
 
 
 def references(taps: list[Tap], reference: str) -> dict[str, Tap]:
@@ -76,13 +85,18 @@ def references(taps: list[Tap], reference: str) -> dict[str, Tap]:
 
 
 def _results(
-    quantities: Iterable[Quantities], layer: _Layer, before: _Layer | None, start: Any, faults: Faults
+    quantities: Iterable[Quantities],
+    layer: _Layer,
+    before: _Layer | None,
+    partner: _Layer | None,
+    start: Any,
+    faults: Faults,
 ) -> list[Results]:
     results = []
     for entry in quantities:
-        kind = "exact" if "exact" in entry.needs else "sketched"
-        view = LayerView(getattr(layer, kind), None if before is None else LayerView(getattr(before, kind)), start)
-        if any(getattr(view, need) is None for need in entry.needs if need in ("labels", "reference")):
+        reference, other = (None if each is None else each.view("exact" in entry.needs) for each in (before, partner))
+        view = replace(layer.view("exact" in entry.needs), reference=reference, partner=other, _start=start)
+        if not all(map(view._has, entry.needs)):
             continue
         try:
             results.append(entry.evaluate(view))
@@ -116,19 +130,22 @@ def _record(snapshot: Snapshot, layer: str, results: list[Results]) -> None:
 
 @full_precision()
 def evaluate(
-    rows: dict[str, Tensor],
-    taps: list[Tap],
+    captured: Captured,
+    plan: Plan,
     options: Options,
     shared: Shared,
     starts: dict[str, Tensor] | None,
     faults: Faults,
 ) -> tuple[Snapshot, list[Note]]:
-    """Consumes `rows`, so that each layer's memory is freed once nothing is compared with it.
+    """Consumes the rows, so that each layer's memory is freed once nothing is compared with it.
 
     A layer that `starts` lacks is added to it. With None, there is no start.
     """
+    taps, by_name = plan.taps, {tap.name: tap for tap in plan.taps}
     sketch, compared = options.sketch(), references(taps, options.reference)
-    snapshot = Snapshot(samples=shared.samples.count)
+    partners = {} if plan.pairs is None else {plan.pairs[1]: plan.pairs[0]}
+    snapshot = Snapshot(samples=shared.samples.count, features_layer=plan.features, points=options.points)
+    snapshot.inner = [tap.name for tap in taps if tap.is_inner]
     snapshot.sketched = [tap.name for tap in taps if sketch is not None and tap.width > sketch.width]
     snapshot.references = {name: tap.name for name, tap in compared.items()}
     snapshot.relu_depths = {t.name: max(0, t.relus - compared[t.name].relus) for t in taps if t.name in compared}
@@ -136,7 +153,7 @@ def evaluate(
 
     def layer_at(tap: Tap) -> _Layer:
         if tap.name not in kept:
-            kept[tap.name] = _layer(tap, rows.pop(tap.name), shared, sketch)
+            kept[tap.name] = _layer(tap, captured, shared, sketch)
         return kept[tap.name]
 
     broken, dead = [], []
@@ -152,8 +169,10 @@ def evaluate(
                 starts[tap.name] = pack_start(cloud)
             start = unpack_start(starts[tap.name], cloud.rows.device)
         before = layer_at(compared[tap.name]) if tap.name in compared else None
-        _record(snapshot, tap.name, _results(options.metrics, layer, before, start, faults))
-        needed = {name for later in taps[number + 1 :] for name in (later.name, snapshot.references.get(later.name))}
+        partner = layer_at(by_name[partners[tap.name]]) if tap.name in partners else None
+        _record(snapshot, tap.name, _results(options.metrics, layer, before, partner, start, faults))
+        later = [each.name for each in taps[number + 1 :]]
+        needed = {*later, *map(snapshot.references.get, later), *map(partners.get, later)}
         for name in kept.keys() - needed:
             del kept[name]
     notes = []

@@ -12,11 +12,15 @@ from lightning_geom.probing.samples.probe import Probe
 from lightning_geom.probing.state.guard import is_copied
 
 
+def _row_count(probe: Probe, plan: Plan, options: Options) -> int:
+    return probe.size if plan.tokens is None else options.probe_size
+
+
 def held_bytes(model: nn.Module, probe: Probe, plan: Plan, options: Options) -> int:
     """What is held throughout: the probe, the copies of small buffers, and the rows."""
     buffers = sum(buffer.nbytes for buffer in model.buffers() if is_copied(buffer))
-    rows = probe.size * sum(stored_width(tap, options.pass_sketch()) * tap.dtype.itemsize for tap in plan.taps)
-    return probe.bytes + buffers + rows
+    row = sum(stored_width(tap, options.pass_sketch()) * tap.dtype.itemsize for tap in plan.taps)
+    return probe.bytes + buffers + _row_count(probe, plan, options) * row
 
 
 def pass_bytes(probe: Probe, plan: Plan) -> int:
@@ -28,7 +32,8 @@ def geometry_bytes(probe: Probe, plan: Plan, options: Options) -> int:
     if options.first_only:  # A scan needs a centred copy, which may be float64.
         return 8 * probe.size * widest
     # Float64 copies of a layer and its reference, and some 24 float64 tables of pairs.
-    return 8 * (2 * probe.size * widest + 24 * min(probe.size, DENSE_ROWS) ** 2)
+    count = _row_count(probe, plan, options)
+    return 8 * (2 * count * widest + 24 * min(count, DENSE_ROWS) ** 2)
 
 
 def weight_bytes(model: nn.Module) -> int:
@@ -37,8 +42,12 @@ def weight_bytes(model: nn.Module) -> int:
     return sum(getattr(tensor, "_local_tensor", tensor).nbytes for tensor in tensors)
 
 
+def needed_bytes(model: nn.Module, probe: Probe, plan: Plan, options: Options) -> int:
+    return held_bytes(model, probe, plan, options) + max(pass_bytes(probe, plan), geometry_bytes(probe, plan, options))
+
+
 def check_memory(model: nn.Module, probe: Probe, plan: Plan, options: Options, copies_weights: int = 0) -> None:
-    need = held_bytes(model, probe, plan, options) + max(pass_bytes(probe, plan), geometry_bytes(probe, plan, options))
+    need = needed_bytes(model, probe, plan, options)
     advice = "fewer `layers`, a smaller `probe_size` or `max_features`, or `pooling`"
     if options.first_only:
         advice = "a narrower `layer`, a smaller `max_features`, `pooling`, or less `data`"

@@ -20,6 +20,7 @@ from lightning_geom.probing.samples.labels import LabelFn
 
 Layers = Selector | Iterable[Selector] | None
 
+POINTS = ("samples", "tokens")
 PROBE_SIZE = 1024
 MAX_FEATURES = 8191
 MAX_MEMORY_GIB = 4.0
@@ -59,6 +60,18 @@ def _selectors(layers: Layers) -> list[Selector] | None:
     return found
 
 
+def _pair(pairs: Any) -> tuple[str, str] | None:
+    if pairs is None:
+        return None
+    names = list(pairs) if isinstance(pairs, Iterable) and not isinstance(pairs, str) else []
+    if len(names) != 2 or names[0] == names[1] or not all(isinstance(n, str) and not set(n) & set("*?") for n in names):
+        raise ValueError(
+            f"`pairs` must be the names of two layers, such as ('image_tower', 'text_tower'), or ('encoder', "
+            f"'encoder-2') for two views, got {pairs!r}."
+        )
+    return names[0], names[1]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """`layers` is None for the automatic choice, and empty for the head's features alone."""
@@ -71,6 +84,8 @@ class Options:
     label_fn: LabelFn | None = None
     mask_fn: MaskFn | None = None
     pooling: Pooling = None
+    points: str = "samples"
+    pairs: tuple[str, str] | None = None
     max_features: int | None = MAX_FEATURES
     max_memory_gib: float = MAX_MEMORY_GIB
     seed: int = 0
@@ -82,6 +97,7 @@ class Options:
         """The options among the arguments of a public function."""
         given = {each.name: arguments[each.name] for each in fields(cls) if each.name in arguments}
         given["layers"] = _selectors(given.get("layers"))
+        given["pairs"] = _pair(given.get("pairs"))
         if "metrics" in given:
             given["metrics"] = resolve_metrics(given["metrics"])
         return cls(**given)
@@ -94,6 +110,12 @@ class Options:
             raise ValueError(f"`max_memory_gib` must be a positive number, got {self.max_memory_gib!r}.")
         if self.pooling is not None and not callable(self.pooling) and self.pooling not in POOLINGS:
             raise ValueError(unknown("pooling", self.pooling, POOLINGS) + " A function also works.")
+        if self.points not in POINTS:
+            raise ValueError(unknown("value of `points`", self.points, POINTS))
+        if self.points == "tokens" and self.pooling not in (None, "auto"):
+            raise ValueError(
+                'With `points="tokens"` nothing is pooled. Leave out `pooling`, or use `points="samples"`.'
+            )
         for name in ("forward_fn", "label_fn", "mask_fn"):
             if (value := getattr(self, name)) is not None and not callable(value):
                 raise TypeError(f"`{name}` must be a function or None, got {value!r}.")
@@ -115,7 +137,7 @@ class Options:
         return None if self.needs("exact") else self.sketch()
 
     def check_model(self, model: nn.Module) -> None:
-        check_selectors(model, self.layers or ())
+        check_selectors(model, [*(self.layers or ()), *(self.pairs or ())])
         if self.reference_layer is not None:
             try:
                 check_selectors(model, [self.reference_layer])

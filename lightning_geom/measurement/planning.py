@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from lightning_geom._errors import is_out_of_memory
 from lightning_geom.measurement.data import Data
-from lightning_geom.measurement.memory import held_bytes, pass_bytes
+from lightning_geom.measurement.memory import held_bytes, needed_bytes, pass_bytes, weight_bytes
 from lightning_geom.measurement.options import Options
 from lightning_geom.probing.layers.layout import REORDERED
 from lightning_geom.probing.layers.plan import Plan, Request, make_plan
@@ -12,7 +12,7 @@ from lightning_geom.probing.runtime import Runtime
 from lightning_geom.probing.samples.probe import Batching, Probe
 
 
-def _working_plan(runtime: Runtime, probe: Probe, data: Data, options: Options) -> tuple[Probe, Plan]:
+def _working_plan(runtime: Runtime, probe: Probe, data: Data, options: Options, all_blocks: bool) -> tuple[Probe, Plan]:
     request = Request(
         layers=options.layers,
         also=options.reference_layer,
@@ -22,6 +22,10 @@ def _working_plan(runtime: Runtime, probe: Probe, data: Data, options: Options) 
         split=data.split,
         exact=options.exact_layers,
         first_only=options.first_only,
+        all_blocks=all_blocks,
+        pairs=options.pairs,
+        reads_tokens=options.points == "tokens",
+        label_fn=options.label_fn,
     )
 
     def plan_for(probe: Probe) -> tuple[Probe, Plan]:
@@ -50,7 +54,10 @@ def _working_plan(runtime: Runtime, probe: Probe, data: Data, options: Options) 
 
 def plan_measurement(runtime: Runtime, probe: Probe, data: Data, options: Options) -> tuple[Probe, Plan]:
     """The plan, with the probe that it is for: the same samples, perhaps in other batches."""
-    probe, plan = _working_plan(runtime, probe, data, options)
+    probe, plan = _working_plan(runtime, probe, data, options, all_blocks=True)
+    need = needed_bytes(runtime.model, probe, plan, options) + weight_bytes(runtime.model)
+    if plan.has_extra_blocks and runtime.ranks.broadcast(need > options.max_memory_gib * 2**30):
+        probe, plan = _working_plan(runtime, probe, data, options, all_blocks=False)
     room = runtime.ranks.broadcast(options.max_memory_gib * 2**30 - held_bytes(runtime.model, probe, plan, options))
     if plan.sample_bytes <= room < pass_bytes(probe, plan) and data.can_rebatch and len(probe.trials) > 1:
         probe = data.draw("even", int(room // plan.sample_bytes))

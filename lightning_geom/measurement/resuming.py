@@ -3,11 +3,13 @@
 from lightning_geom._errors import Note
 from lightning_geom.measurement.options import Options
 from lightning_geom.measurement.snapshot import Snapshot
+from lightning_geom.metrics._registry import REGISTRY
 from lightning_geom.probing.layers.checks import listed
 
 _EFFECTS = {
     "reference": "the ratios, differences, distortions and `scale` change",
     "pooling": "every curve of a pooled layer changes",
+    "points": "every curve changes",
     "max_features": "every curve of a sketched layer changes",
     "forward_fn": "any curve may change",
     "mask_fn": "every curve of a padded layer may change",
@@ -25,13 +27,20 @@ def _quantities(snapshot: Snapshot) -> list[str]:
     return list(dict.fromkeys(name for row in snapshot.scalars.values() for name in row))
 
 
+def _is_unlogged_default(name: str) -> bool:
+    return name in REGISTRY and REGISTRY[name].default and not REGISTRY[name].logged
+
+
 def changed_curves(before: Snapshot, now: Snapshot, earlier: dict[str, str], settings: dict[str, str]) -> list[Note]:
     changes = [
         f"`{name}` was {earlier[name]} and is {settings[name]}, so {effect}"
         for name, effect in _EFFECTS.items()
         if earlier.get(name, settings[name]) != settings[name]
     ]
-    for old, new in ((list(before.scalars), list(now.scalars)), (_quantities(before), _quantities(now))):
+    quantities = _quantities(now)
+    if "points" not in earlier:  # The first release had fewer default quantities, which is no change of options.
+        quantities = [name for name in quantities if name in _quantities(before) or not _is_unlogged_default(name)]
+    for old, new in ((list(before.scalars), list(now.scalars)), (_quantities(before), quantities)):
         if ended := [name for name in old if name not in new]:
             changes.append(f"the curves of {listed(ended)} end")
         if begun := [name for name in new if name not in old]:

@@ -84,13 +84,13 @@ def check_scan(setup: ScanSetup) -> None:
 
 def scan(setup: ScanSetup) -> Scan:
     (source, tracker), ranks = setup.tracker(), setup.runtime.ranks
-    rows, prepared, labels = tracker._capture(setup.options.sketch())
+    captured, prepared, labels = tracker._capture(setup.options.sketch())
     (tap,), size = prepared.plan.taps, prepared.probe.size
     if labels.classes is None:
         raise ProbeError(_NO_LABELS)
 
     with full_precision():
-        cloud = PointCloud(rows[tap.name])
+        cloud = PointCloud(captured.rows[tap.name])
         if not cloud.finite:
             raise ProbeError(f"{tap.name} has NaN or infinite activations.")
         share = torch.arange(size, device=cloud.rows.device).tensor_split(ranks.world_size)[ranks.rank]

@@ -21,7 +21,7 @@ class Snapshot:
     Attributes:
         step: `trainer.global_step`, or the step given to a `Tracker`.
         epoch: The epoch during or at the end of which it was taken.
-        samples: How many samples were measured.
+        samples: How many samples or tokens were measured.
         features_layer: The layer whose output the head reads, or else the last one.
         sketched: The layers that were wider than `max_features`.
         scalars: The quantities.
@@ -30,6 +30,8 @@ class Snapshot:
         angle_maps: By layer, rows of (angle in the reference, mean angle at the layer, its standard deviation).
         relu_depths: By layer, the number of ReLU modules that ran between the reference and it.
         references: By layer, the layer or input that it is compared with.
+        inner: The layers that lie inside a block whose output is measured too.
+        points: What the rows were: `"samples"` or `"tokens"`.
     """
 
     step: int = 0
@@ -43,6 +45,8 @@ class Snapshot:
     angle_maps: dict[str, NDArray[np.float64]] = field(default_factory=dict)
     relu_depths: dict[str, int] = field(default_factory=dict)
     references: dict[str, str] = field(default_factory=dict)
+    inner: list[str] = field(default_factory=list)
+    points: str = "samples"
 
     def __repr__(self) -> str:
         return f"Snapshot(step={self.step}, epoch={self.epoch}, samples={self.samples}, layers={list(self.scalars)})"

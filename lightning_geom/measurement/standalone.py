@@ -1,5 +1,6 @@
 """`measure`: one snapshot, with no Trainer."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -32,6 +33,8 @@ def measure(
     label_fn: LabelFn | None = None,
     mask_fn: MaskFn | None = None,
     pooling: Pooling = None,
+    points: str = "samples",
+    pairs: Sequence[str] | None = None,
     max_features: int | None = defaults.MAX_FEATURES,
     max_memory_gib: float = defaults.MAX_MEMORY_GIB,
     seed: int = 0,

@@ -1,6 +1,6 @@
 """`Tracker`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -24,14 +24,16 @@ from lightning_geom.measurement.snapshot import Snapshot
 from lightning_geom.measurement.state import State
 from lightning_geom.measurement.wrappers import is_first_process, loop_runtime
 from lightning_geom.metrics._resolve import Metrics
+from lightning_geom.probing.layers.batch_norm import estimate_statistics, fresh_layers
 from lightning_geom.probing.layers.calling import ForwardFn
-from lightning_geom.probing.layers.capture import capture, own_batches
+from lightning_geom.probing.layers.capture import Captured, Pass, capture, draw_points, own_batches
 from lightning_geom.probing.layers.masks import MaskFn
 from lightning_geom.probing.layers.plan import Plan
+from lightning_geom.probing.layers.points import Points, TokenPoints
 from lightning_geom.probing.layers.pooling import Pooling
 from lightning_geom.probing.layers.sketch import Sketch
 from lightning_geom.probing.runtime import Runtime
-from lightning_geom.probing.samples.labels import LabelChoice, LabelFn, choose_labels
+from lightning_geom.probing.samples.labels import Columns, LabelChoice, LabelFn, choose_labels, token_labels
 from lightning_geom.probing.samples.probe import Probe
 from lightning_geom.probing.samples.sources import check_data
 from lightning_geom.probing.state.randomness import kept_randomness
@@ -47,8 +49,17 @@ class _Prepared:
 
     probe: Probe
     plan: Plan
+    points: Points | None = None
     labels: LabelChoice | None = None
     shared: Shared | None = None
+
+    def choose_labels(self, columns: list[Columns]) -> LabelChoice:
+        tokens, points = self.plan.tokens, self.points
+        if tokens is None or not isinstance(points, TokenPoints):
+            return choose_labels(columns, self.plan.label_use, self.probe.size)
+        if tokens.labels is not None and points.labels is not None:
+            return token_labels(tokens.labels.origin, points.labels)
+        return choose_labels(columns or [{}], self.plan.label_use, self.probe.size).of_tokens(points.owners)
 
 
 def check_module(model: Any) -> None:
@@ -95,6 +106,8 @@ class Tracker:
         label_fn: LabelFn | None = None,
         mask_fn: MaskFn | None = None,
         pooling: Pooling = None,
+        points: str = "samples",
+        pairs: Sequence[str] | None = None,
         max_features: int | None = defaults.MAX_FEATURES,
         max_memory_gib: float = defaults.MAX_MEMORY_GIB,
         random_baseline: bool = False,
@@ -167,7 +180,7 @@ class Tracker:
 
     def capture(self) -> dict[str, Tensor]:
         """Each layer's N x D rows for the current weights: pooled, and sketched if wider than `max_features`."""
-        return self._capture(self._options.sketch())[0]
+        return self._capture(self._options.sketch())[0].rows
 
     def scalars(self, log: str | Iterable[str] = "default") -> dict[str, float]:
         """The latest snapshot under the callback's keys, for a logger. `log` is that of `GeometryMonitor`."""
@@ -192,18 +205,21 @@ class Tracker:
 
     def __str__(self) -> str:
         prepared = self._prepared
-        if prepared is None or prepared.labels is None:
+        if prepared is None or prepared.labels is None or prepared.points is None:
             return "A Tracker that has not run its model yet"
         summary = prepared.plan.summary
+        tokens = "" if prepared.plan.tokens is None else f"{prepared.points.count} tokens of "
         lines = {
-            "data": f"{prepared.probe.size} samples from {self._data.origin}",
+            "data": f"{tokens}{prepared.probe.size} samples from {self._data.origin}",
             "model": summary["call"],
             "layers": summary["layers"],
             "pooling": summary["pooling"],
             "reference": f"{self._options.reference} ({summary['inputs']})",
             "labels": prepared.labels.description,
+            "pairs": " with ".join(prepared.plan.pairs or ()),
+            "hint": summary["hint"],
         }
-        return "\n".join(f"  {name + ':':<11}{text}" for name, text in lines.items())
+        return "\n".join(f"  {name + ':':<11}{text}" for name, text in lines.items() if text)
 
     def _open_outputs(self) -> "Outputs | None":
         if self._outputs is None and self._dirpath is not None and is_first_process():
@@ -226,16 +242,24 @@ class Tracker:
             self._prepared = prepared
         return self._prepared
 
-    def _capture(self, sketch: Sketch | None) -> tuple[dict[str, Tensor], _Prepared, LabelChoice]:
-        prepared, options = self._prepare(), self._options
+    def _capture(
+        self, sketch: Sketch | None, reads_units: bool = False, is_baseline: bool = False
+    ) -> tuple[Captured, _Prepared, LabelChoice]:
+        prepared, options, runtime = self._prepare(), self._options, self._runtime
+        plan, probe, label_fn, seed = prepared.plan, prepared.probe, options.label_fn, options.seed
         # After a failure the model may have changed shape, so the next measurement plans anew.
         self._prepared = None
-        rows, columns = capture(self._runtime, prepared.plan, prepared.probe, sketch, options.label_fn, options.seed)
+        prepared.points = prepared.points or draw_points(runtime, plan, probe, options.probe_size, label_fn, seed)
+        fresh = [] if options.first_only else fresh_layers(runtime.model, not self.history, is_baseline)
+        statistics = estimate_statistics(runtime, plan, probe, fresh, seed)
+        reads_labels = prepared.labels is None and (plan.tokens is None or plan.tokens.uses_sample_labels)
+        wanted = Pass(prepared.points, sketch, label_fn, reads_labels, reads_units, statistics, seed)
+        captured = capture(runtime, plan, probe, wanted)
         self._prepared = prepared
         if prepared.labels is None:
-            prepared.labels = choose_labels(columns, prepared.plan.label_use, prepared.probe.size)
+            prepared.labels = prepared.choose_labels(captured.columns)
             self._faults.note(prepared.labels.notes)
-        return rows, prepared, prepared.labels
+        return captured, prepared, prepared.labels
 
     def _check_memory(self, copies_of_weights: int = 0) -> None:
         prepared = self._prepare()
@@ -247,7 +271,8 @@ class Tracker:
         probe, ranks = self._prepare().probe, self._runtime.ranks
         with ranks.together():
             key = probe_key(probe) if ranks.rank == 0 and self._options.needs("start") else b""
-            is_same = ranks.broadcast(self._state.unlock(probe.identity, key))
+            tokens = f" {self._options.probe_size} tokens" if self._options.points == "tokens" else ""
+            is_same = ranks.broadcast(self._state.unlock(probe.identity + tokens, key))
         self._is_unlocked = True
         if not is_same:
             self._faults.report(
@@ -255,21 +280,21 @@ class Tracker:
                 "A fixed `probe` with the same `probe_size` and `seed` avoids this"
             )
 
-    def _snapshot(self, starts: dict[str, Tensor] | None, warns: bool = True) -> Snapshot:
+    def _snapshot(self, starts: dict[str, Tensor] | None, is_baseline: bool = False) -> Snapshot:
         """All ranks run the model on their share of the probe, and the first computes the geometry for all."""
         ranks, options = self._runtime.ranks, self._options
         self._check_memory()
-        rows, prepared, labels = self._capture(self._sketch)
+        captured, prepared, labels = self._capture(self._sketch, options.needs("units"), is_baseline)
         snapshot = Snapshot()
         notes: list[Note] = []
         with ranks.together():
             if ranks.rank == 0:
-                prepared.shared = prepared.shared or Shared.of(next(iter(rows.values())), labels.classes, options.seed)
+                prepared.shared = prepared.shared or Shared.of(next(iter(captured.rows.values())), labels, options.seed)
                 with kept_randomness(self._runtime.device):  # A user's quantity may draw random numbers.
-                    snapshot, notes = evaluate(rows, prepared.plan.taps, options, prepared.shared, starts, self._faults)
+                    snapshot, notes = evaluate(captured, prepared.plan, options, prepared.shared, starts, self._faults)
             snapshot, notes = ranks.broadcast((snapshot, notes))
-        self._faults.note(notes if warns else [])
-        snapshot.features_layer = prepared.plan.features
+        # A random network may well die, which says nothing about the user's.
+        self._faults.note([] if is_baseline else notes)
         return snapshot
 
     def _record(self, step: int, epoch: int, weights: Weights | None = None) -> Snapshot:
@@ -297,5 +322,4 @@ class Tracker:
         with runtime.scratch_weights():
             with runtime.whole_weights():
                 init_gaussian(runtime.model, seed=self._options.seed)
-            # A random network may well die, which says nothing about the user's.
-            self._state.baseline = self._snapshot(self._state.start, warns=False)
+            self._state.baseline = self._snapshot(self._state.start, is_baseline=True)

@@ -20,6 +20,14 @@ from lightning_geom.metrics._one import OneQuantity
 from lightning_geom.metrics._registry import LayerView, Quantities
 
 _STATES = ("features", "reference", "labels", "indices")
+# The argument of `update` that meets each need.
+_ARGUMENTS = {
+    "reference": "reference",
+    "start": "reference",
+    "partner": "reference",
+    "labels": "labels",
+    "targets": "labels",
+}
 
 
 class GeometryMetric(Metric):
@@ -69,16 +77,22 @@ class GeometryMetric(Metric):
             batch["reference"] = as_rows(reference, "reference").to(rows.device)
             check_same_rows(features, reference, "reference")
         if labels is not None:
-            batch["labels"] = label_codes(labels, features).to(rows.device)
+            batch["labels"] = self._encoded(labels, rows)
         if indices is not None:
             batch["indices"] = torch.as_tensor(indices).to(rows.device, torch.long).flatten()
             check_same_rows(features, batch["indices"], "indices")
         return batch
 
+    def _fill(self, layer: LayerView) -> bool:
+        """Take the state from a measured layer, for a metric that needs more than its rows. False if it does not."""
+        return False
+
+    def _encoded(self, labels: Any, rows: Tensor) -> Tensor:
+        return label_codes(labels, rows)
+
     def _check_needs(self, given: dict[str, Any]) -> None:
-        # Outside a measurement, the earlier state of a layer is given as `reference`.
-        for name in ("reference" if need == "start" else need for need in self._registered.needs):
-            if name in given and given[name] is None:
+        for name in (_ARGUMENTS[need] for need in self._registered.needs if need in _ARGUMENTS):
+            if given[name] is None:
                 raise ValueError(f"{type(self).__name__} needs `{name}`: call `update(features, {name}=...)`.")
 
     def _store(self, batch: dict[str, Tensor]) -> None:
@@ -115,15 +129,20 @@ class GeometryMetric(Metric):
         if not rows:
             return self._undefined()
         self._check_needs({name: rows.get(name) for name in _STATES})
-        features = rows["features"]
         with full_precision():
-            samples = Samples(len(features), rows.get("labels"), features.device, self.seed)
-            layer = LayerView(Geometry(PointCloud(features), samples))
-            if "reference" in rows:
-                before = PointCloud(rows["reference"])
-                layer = LayerView(layer._geometry, LayerView(Geometry(before, samples)), before)
-            found = self._configured().evaluate(layer)
-        return {name: value.to(features.dtype) for name, value in found.scalars.items()}
+            found = self._configured().evaluate(self._view(rows))
+        return {name: value.to(rows["features"].dtype) for name, value in found.scalars.items()}
+
+    def _samples(self, rows: dict[str, Tensor]) -> Samples:
+        return Samples(len(rows["features"]), rows.get("labels"), rows["features"].device, self.seed)
+
+    def _view(self, rows: dict[str, Tensor]) -> LayerView:
+        samples = self._samples(rows)
+        geometry = Geometry(PointCloud(rows["features"]), samples)
+        if "reference" not in rows:
+            return LayerView(geometry)
+        other = LayerView(Geometry(PointCloud(rows["reference"]), samples))
+        return LayerView(geometry, reference=other, _start=other._geometry.cloud, partner=other)
 
     def __getitem__(self, name: str) -> Metric:  # type: ignore[override]
         """One quantity as a metric of its own, which `self.log` accepts. It shares this metric's rows."""

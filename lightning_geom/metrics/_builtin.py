@@ -4,12 +4,22 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_geom.functional._cosines import cosine_results, partner_results
 from lightning_geom.functional._covering import greedy_cover
 from lightning_geom.functional._neighbours import neighbour_hits
-from lightning_geom.functional._quantities import angle_results, boundary_results, euclidean_results
+from lightning_geom.functional._quantities import (
+    CONTROLLED,
+    LIFTS,
+    angle_results,
+    boundary_results,
+    control_results,
+    euclidean_results,
+)
+from lightning_geom.functional._regression import regression_results
 from lightning_geom.functional._spectrum import cka, effective_dimension, effective_rank
 from lightning_geom.functional._statistics import Results
 from lightning_geom.functional._tessellation import hamming_results
+from lightning_geom.functional._units import unit_quantities
 from lightning_geom.functional._width import extent, width_quantities
 from lightning_geom.metrics._registry import LayerView, register_quantity
 
@@ -102,6 +112,59 @@ def knn_accuracy(layer: LayerView) -> Results:
 )
 def cka_to_start(layer: LayerView) -> Tensor | float:
     return float("nan") if layer._start is None else cka(layer._geometry.cloud, layer._start)
+
+
+@register_quantity(
+    *LIFTS,
+    *(f"{name}_control" for name in CONTROLLED),
+    needs=["labels"],
+    logged=[],
+    axis_labels={"boundary_margin_lift": "margin / margin with permuted labels"},
+    default=True,
+)
+def boundary_lift(layer: LayerView) -> Results:
+    return control_results(layer._geometry, _reference(layer))
+
+
+@register_quantity(
+    "knn_r2", needs=["targets"], logged=[], axis_labels={"knn_r2": "R² of five neighbours"}, default=True
+)
+def knn_r2(layer: LayerView) -> Results:
+    assert layer.targets is not None
+    return regression_results(layer._geometry.cloud, layer.targets)
+
+
+@register_quantity(
+    "retrieval_accuracy",
+    "pair_cosine",
+    "modality_gap",
+    needs=["partner"],
+    logged=[],
+    axis_labels={"retrieval_accuracy": "share that find their partner"},
+    default=True,
+)
+def pair_alignment(layer: LayerView) -> Results:
+    assert layer.partner is not None
+    return partner_results(layer.partner._geometry.cloud, layer._geometry.cloud)
+
+
+@register_quantity("mean_cosine", logged=[], axis_labels={"mean_cosine": "mean cosine of pairs"}, default=True)
+def mean_cosine(layer: LayerView) -> Results:
+    return cosine_results(layer._geometry.cloud)
+
+
+@register_quantity(
+    "rms",
+    "outlier_ratio",
+    "dead_units",
+    needs=["units"],
+    logged=[],
+    axis_labels={"dead_units": "share of units"},
+    default=True,
+)
+def unit_statistics(layer: LayerView) -> dict[str, Tensor]:
+    assert layer._units is not None
+    return unit_quantities(layer._units)
 
 
 @register_quantity(

@@ -1,5 +1,11 @@
-"""Metrics of how classes lie to each other."""
+"""Metrics of how the rows lie with regard to their classes or targets."""
 
+from typing import Any
+
+from torch import Tensor
+
+from lightning_geom.functional._labels import target_rows
+from lightning_geom.functional._quantities import Samples
 from lightning_geom.metrics._base import GeometryMetric
 from lightning_geom.metrics._registry import REGISTRY
 
@@ -14,3 +20,21 @@ class KNNAccuracy(GeometryMetric):
     """`knn_accuracy`, as `functional.knn_accuracy` defines it. Needs `labels`."""
 
     _registered = REGISTRY["knn_accuracy"]
+
+
+class BoundaryLift(GeometryMetric):
+    """The quantities of `functional.boundary_lift`. Needs `labels`, and `reference` for the ratios' controls."""
+
+    _registered = REGISTRY["boundary_margin_lift"]
+
+
+class KNNR2(GeometryMetric):
+    """`knn_r2`, as `functional.knn_r2` defines it. Needs the targets as `labels`."""
+
+    _registered = REGISTRY["knn_r2"]
+
+    def _encoded(self, labels: Any, rows: Tensor) -> Tensor:
+        return target_rows(labels, rows, "labels")
+
+    def _samples(self, rows: dict[str, Tensor]) -> Samples:
+        return Samples(len(rows["features"]), None, rows["features"].device, self.seed, targets=rows["labels"])

@@ -1,5 +1,8 @@
 """Metrics that compare a layer with a reference space."""
 
+from torch import Tensor
+
+from lightning_geom.functional._cosines import check_partners
 from lightning_geom.metrics._base import GeometryMetric
 from lightning_geom.metrics._registry import REGISTRY
 
@@ -32,3 +35,13 @@ class CKAToStart(GeometryMetric):
     """`cka_to_start`. Needs `reference`: the same samples at the same layer, earlier in training."""
 
     _registered = REGISTRY["cka_to_start"]
+
+
+class PairAlignment(GeometryMetric):
+    """The quantities of `functional.pair_alignment`. Needs `reference`: the partner of each row."""
+
+    _registered = REGISTRY["retrieval_accuracy"]
+
+    def _store(self, batch: dict[str, Tensor]) -> None:
+        check_partners(batch["features"], batch["reference"])
+        super()._store(batch)

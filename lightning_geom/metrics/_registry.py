@@ -12,10 +12,11 @@ from lightning_geom.functional._cloud import PointCloud
 from lightning_geom.functional._quantities import Geometry
 from lightning_geom.functional._spectrum import GramOnly
 from lightning_geom.functional._statistics import Results
+from lightning_geom.functional._units import Units
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_NEEDS = ("reference", "labels", "start", "exact")
+_NEEDS = ("reference", "labels", "targets", "partner", "units", "start", "exact")
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,12 @@ class LayerView:
     _geometry: Geometry
     reference: "LayerView | None" = None  # The same samples in the reference space. An input has none.
     _start: PointCloud | GramOnly | None = None
+    partner: "LayerView | None" = None  # At the second layer of `pairs`, the first.
+    _units: Units | None = None
+
+    def _has(self, need: str) -> bool:
+        given = {"reference": self.reference, "labels": self.labels, "targets": self.targets, "partner": self.partner}
+        return (given | {"units": self._units}).get(need, True) is not None
 
     @property
     def rows(self) -> Tensor:
@@ -35,6 +42,11 @@ class LayerView:
     def labels(self) -> Tensor | None:
         """N integers."""
         return self._geometry.samples.codes
+
+    @property
+    def targets(self) -> Tensor | None:
+        """N x K numbers to predict, in float64."""
+        return self._geometry.samples.targets
 
     @property
     def gram(self) -> Tensor:
@@ -103,8 +115,8 @@ def register_quantity(
 
     Args:
         names: The quantities that it gives.
-        needs: It is left out where there is no `"reference"` or no `"labels"`. `"start"` gives it `start_gram`, and
-            `"exact"` gives it rows that are never sketched.
+        needs: It is left out where a `"reference"`, `"labels"`, `"targets"` or a `"partner"` that it needs is missing.
+            `"start"` gives it `start_gram`, and `"exact"` gives it rows that are never sketched.
         axis_labels: For figures, by name.
         logged: Those that loggers get by default. By default, all.
         default: Whether `metrics="default"` includes it.

@@ -30,9 +30,11 @@ def _rows_with(gram: Tensor) -> Tensor:
     return (vectors * values.clamp(min=0).sqrt()).float()
 
 
-def _run_metric(template: Metric, needs_start: bool, layer: LayerView) -> Mapping[str, Any]:
-    rows, reference = layer.rows, None if layer.reference is None else layer.reference.rows
-    if needs_start:
+def _run_metric(template: Metric, needs: tuple[str, ...], layer: LayerView) -> Mapping[str, Any]:
+    other = layer.partner if "partner" in needs else layer.reference
+    rows, reference = layer.rows, None if other is None else other.rows
+    labels = layer.targets if "targets" in needs else layer.labels
+    if "start" in needs:
         if layer.start_gram is None:
             return {}
         reference = _rows_with(layer.start_gram)
@@ -42,12 +44,14 @@ def _run_metric(template: Metric, needs_start: bool, layer: LayerView) -> Mappin
     metric.distributed_available_fn = lambda: False
     metric.dist_sync_on_step = False
     indices = torch.arange(len(rows), device=rows.device)
-    offered = {"features": rows, "reference": reference, "labels": layer.labels, "indices": indices}
+    offered = {"features": rows, "reference": reference, "labels": labels, "indices": indices}
     parameters = inspect.signature(type(metric).update).parameters
     takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     try:
         # Copies, so that a metric that works in place cannot spoil the others.
-        metric.update(**{k: v if v is None else v.clone() for k, v in offered.items() if takes_all or k in parameters})
+        given = {k: v if v is None else v.clone() for k, v in offered.items() if takes_all or k in parameters}
+        if not (isinstance(metric, GeometryMetric) and metric._fill(layer)):
+            metric.update(**given)
         result = metric.compute()
     except Exception as error:
         if layer.reference is None and not is_out_of_memory(error):
@@ -59,12 +63,12 @@ def _run_metric(template: Metric, needs_start: bool, layer: LayerView) -> Mappin
 def _from_metric(metric: Metric) -> Quantities:
     title = type(metric).__name__
     if not isinstance(metric, GeometryMetric):
-        return Quantities(title, partial(_run_metric, metric, False), (), is_registered=False)
+        return Quantities(title, partial(_run_metric, metric, ()), (), is_registered=False)
     methods = (type(metric).update, type(metric).compute)
     if all(method.__module__.startswith(metrics.__name__) for method in methods):
         return replace(metric._configured(), title=title)
     registered = metric._registered
-    function = partial(_run_metric, metric, "start" in registered.needs)
+    function = partial(_run_metric, metric, registered.needs)
     return replace(registered, title=title, function=function, is_registered=False)
 
 

@@ -10,9 +10,11 @@ from torchmetrics.utilities import dim_zero_cat
 from lightning_geom.functional._arithmetic import full_precision
 from lightning_geom.functional._cloud import PointCloud
 from lightning_geom.functional._covering import check_radius
+from lightning_geom.functional._labels import Labels
+from lightning_geom.functional._units import Units, sample_units, unit_quantities, usual_unit_axis
 from lightning_geom.functional._width import Extent, check_directions, extent, width_quantities
 from lightning_geom.metrics._base import GeometryMetric
-from lightning_geom.metrics._registry import REGISTRY
+from lightning_geom.metrics._registry import REGISTRY, LayerView
 
 
 class GaussianMeanWidth(GeometryMetric):
@@ -88,3 +90,39 @@ class CoveringNumber(GeometryMetric):
 
     def _options(self) -> dict[str, Any]:
         return {"radius": self.radius}
+
+
+class MeanCosine(GeometryMetric):
+    """`mean_cosine`, as `functional.mean_cosine` defines it."""
+
+    _registered = REGISTRY["mean_cosine"]
+
+
+class UnitStatistics(GeometryMetric):
+    """The quantities of `functional.unit_statistics`. Of each sample it keeps only sums, and each unit's extremes."""
+
+    _registered = REGISTRY["rms"]
+
+    def __init__(self, unit_axis: int | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.unit_axis = unit_axis
+
+    def _checked(
+        self, features: Tensor, reference: Tensor | None, labels: Labels | None, indices: Tensor | None
+    ) -> dict[str, Tensor]:
+        batch = super()._checked(features, None, None, indices)
+        units = sample_units(batch["features"].view(features.shape), usual_unit_axis(features, self.unit_axis))
+        return batch | {"features": units.packed()}
+
+    def _fill(self, layer: LayerView) -> bool:
+        if layer._units is None or type(self).update is not GeometryMetric.update:
+            return False
+        self._store({"features": Units(*(part[None] for part in layer._units)).packed()})
+        self._update_count += 1
+        return True
+
+    def compute(self) -> dict[str, Tensor]:
+        rows = self._rows().get("features")
+        if rows is None:
+            return self._undefined()
+        return {name: value.to(self.dtype) for name, value in unit_quantities(Units.unpacked(rows).total()).items()}

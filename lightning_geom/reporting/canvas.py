@@ -31,6 +31,9 @@ STYLE: Any = {
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _STAGE_COLOURS = {"random": "#8c8c8c", "start": "#e69f00", "latest": "#0072b2"}
 _STAGE_LINES = {"random": ":", "start": "--", "latest": "-"}
+# How a curve's style changes for the same with permuted labels, and for the layers inside blocks.
+CONTROL: dict[str, Any] = {"linewidth": 4.5, "linestyle": "-", "alpha": 0.22}
+INNER: dict[str, Any] = {"linewidth": 0.7, "marker": "o", "markersize": 3.5, "markerfacecolor": "white"}
 _MAX_TICKS = 20
 _MAX_NAME = 28
 
@@ -103,6 +106,10 @@ def legend(figure: Figure, lines: list[Curve], *more: Line2D, title: str | None 
         bottom=figure.subplotpars.bottom * before / after, top=figure.subplotpars.top * before / after
     )
     figure.legend([*handles, *more], labels, loc="upper center", ncols=columns, frameon=False, title=title)
+
+
+def control_key() -> Line2D:
+    return Line2D([], [], color="#000000", label="with permuted labels", **CONTROL)
 
 
 def layer_ticks(layers: list[str]) -> tuple[range, list[str]]:

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from numpy.typing import NDArray
 
-from lightning_geom.reporting.canvas import curves, grid, legend, plain
+from lightning_geom.reporting.canvas import CONTROL, control_key, curves, grid, legend, plain
 from lightning_geom.reporting.stored import Run
 from lightning_geom.theory import relu_angle
 
@@ -80,6 +80,7 @@ def histograms(runs: list[Run], layer: str | None, panels: dict[str, str]) -> Fi
     figure, axes = grid(len(cells), 4, 1.7)
     # Panels of one column share their range, since the rows are there to be compared.
     limits: dict[str, list[float]] = {}
+    keys: list[Line2D] = []
     for ax, (title, quantity, unit, is_ratio) in zip(axes, cells, strict=True):
         unchanged = 1 if is_ratio else 0
         ax.axvline(unchanged, color="#bbbbbb", linewidth=0.8, zorder=0)
@@ -90,9 +91,12 @@ def histograms(runs: list[Run], layer: str | None, panels: dict[str, str]) -> Fi
                 ax.plot(x, density, **line.style)
                 ax.fill_between(x, density, color=line.style["color"], alpha=0.12, linewidth=0)
                 limits[unit] += [x[0], x[-1]]
+            if f"{quantity}_control" in table:
+                keys = [control_key()]
+                ax.plot(*_outline(*table[f"{quantity}_control"]), **line.style | CONTROL)
         ax.set(title=title, xlabel=unit, ylabel="density", ylim=(0, None))
     for ax, (_, _, unit, _) in zip(axes, cells, strict=True):
         margin = 0.04 * np.ptp(limits[unit])
         ax.set_xlim(min(limits[unit]) - margin, max(limits[unit]) + margin)
-    legend(figure, lines, title=f"Layer {', '.join(map(plain, dict.fromkeys(layers)))}")
+    legend(figure, lines, *keys, title=f"Layer {', '.join(map(plain, dict.fromkeys(layers)))}")
     return figure

@@ -15,9 +15,12 @@ _FIRST = (
     "closest_inter_euclidean_ratio",
     "farthest_intra_euclidean_ratio",
     "boundary_margin",
+    "boundary_margin_lift",
     "knn_accuracy",
+    "knn_r2",
+    "retrieval_accuracy",
 )
-_MAX_SHOWN = 12
+_MAX_SHOWN = 15
 
 
 def axis_label(quantity: str) -> str:
@@ -30,6 +33,11 @@ def value(snapshot: Snapshot, layer: str, quantity: str) -> float:
 
 def layers_of(runs: list[Run]) -> list[str]:
     return list(dict.fromkeys(layer for run in runs for snapshot in run.history[::-1] for layer in snapshot.scalars))
+
+
+def series(snapshot: Snapshot) -> tuple[list[str], list[str]]:
+    """The layers outside blocks, and those inside. On one line they would zigzag."""
+    return [layer for layer in snapshot.scalars if layer not in snapshot.inner], snapshot.inner
 
 
 def shown_quantities(runs: list[Run]) -> list[str]:

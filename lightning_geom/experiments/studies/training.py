@@ -27,6 +27,10 @@ _CLAIMS: dict[str, Any] = {
     "farthest_intra_angle_ratio": ">",
     "closest_inter_angle_ratio": ">",
     "boundary_margin": ">",
+    # If that is about the classes, it is stronger than with permuted labels.
+    "farthest_intra_lift": "<",
+    "closest_inter_lift": ">",
+    "boundary_margin_lift": ">",
 }
 
 
@@ -40,6 +44,8 @@ def _compare(random: Snapshot, trained: Mapping[str, Snapshot], layer: str | Non
         rows += [
             Row(quantity, name, s.scalars[layer][quantity], relation, before[quantity]) for name, s in trained.items()
         ]
+        if (control := f"{quantity}_control") in before:
+            rows += [Row(control, name, s.scalars[layer][control]) for name, s in {"random": random, **trained}.items()]
     return rows
 
 

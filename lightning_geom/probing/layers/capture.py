@@ -1,19 +1,25 @@
 """The pass of a measurement over the whole probe: each layer's rows go straight into one matrix."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_geom._errors import ProbeError
+from lightning_geom.functional._units import Units, sample_units
+from lightning_geom.probing.layers.batch_norm import Statistics, set_statistics
 from lightning_geom.probing.layers.names import layer_modules
 from lightning_geom.probing.layers.plan import Plan
-from lightning_geom.probing.layers.reading import Reader
+from lightning_geom.probing.layers.points import Points, SamplePoints
+from lightning_geom.probing.layers.pooling import as_real
 from lightning_geom.probing.layers.sketch import Sketch
 from lightning_geom.probing.layers.taps import Tap
+from lightning_geom.probing.layers.tokens import offer_size
 from lightning_geom.probing.runtime import Runtime
-from lightning_geom.probing.samples.batches import Batch, map_tensors
+from lightning_geom.probing.samples.batches import Batch
 from lightning_geom.probing.samples.labels import Columns, LabelFn, read_columns
 from lightning_geom.probing.samples.probe import Probe
 
@@ -36,36 +42,110 @@ def _turns(runtime: Runtime, plan: Plan, probe: Probe) -> Iterator[tuple[int, Ba
         yield probe.size, probe.trials[0]
 
 
-def capture(
-    runtime: Runtime, plan: Plan, probe: Probe, sketch: Sketch | None, label_fn: LabelFn | None, seed: int
-) -> tuple[dict[str, Tensor], list[Columns]]:
-    """Rows by layer, and each batch's possible labels. Both are the same on every rank."""
-    ranks, modules = runtime.ranks, layer_modules(runtime.model)
+def draw_points(runtime: Runtime, plan: Plan, probe: Probe, size: int, label_fn: LabelFn | None, seed: int) -> Points:
+    """Tokens take a pass of their own, which finds the real and labelled ones."""
+    if (tokens := plan.tokens) is None:
+        return SamplePoints(probe.size)
+    modules, offers = layer_modules(runtime.model), {}
+
+    def read(start: int, count: int, batch: Any) -> None:
+        labels = None if tokens.labels is None else tokens.labels.read(batch, count, label_fn)
+        if tokens.labels is not None and labels is None:
+            raise ProbeError(f"{tokens.labels.origin} must have a label for each position in every batch.")
+        labels = None if labels is None else labels.clone()  # The step may change them.
+
+        def take(_: Tap, tensor: Tensor, mask: Tensor | None) -> None:
+            samples = range(start, min(start + count, probe.size))
+            offers.update(tokens.offers(tensor, mask, labels, samples, offer_size(size, probe.size), seed))
+
+        plan.read(modules, [tokens.drawn_at], count, take, batch)
+
+    with runtime.ranks.together(), runtime.passes(plan.caller) as run:
+        for start, batch in _turns(runtime, plan, probe):
+            run(batch, partial(read, start, batch.count), "batch", seed, start)
+    return tokens.draw(
+        {sample: found for part in runtime.ranks.gather(offers) for sample, found in part.items()}, size, seed
+    )
+
+
+@dataclass(frozen=True)
+class Pass:
+    """What to take from a pass over the probe."""
+
+    points: Points
+    sketch: Sketch | None
+    label_fn: LabelFn | None
+    reads_labels: bool
+    reads_units: bool
+    statistics: Statistics
+    seed: int
+
+
+@dataclass
+class Captured:
+    """By layer, but for each batch's possible labels. It is the same on every rank."""
+
+    rows: dict[str, Tensor]
+    units: dict[str, Units]
+    columns: list[Columns]
+
+
+def _batch_units(tap: Tap, tensor: Tensor, mask: Tensor | None, samples: int) -> Units:
+    """Of the first `samples`, since a last batch may be filled up."""
+    length = samples * (1 if tap.mask is None else tap.mask.per_sample)
+    tensor, mask = as_real(tensor[:length]), None if mask is None else mask[:length]
+    if tap.unit_axis is None:
+        return sample_units(tensor[..., None], -1, mask).total()
+    return sample_units(tensor, tap.unit_axis, mask).total()
+
+
+def _merged(parts: list[Units]) -> list[Units]:
+    """One for each number of units. There are several only if that axis is really one of positions."""
+    by_size: dict[int, Units] = {}
+    for part in parts:
+        by_size[len(part.low)] = by_size[len(part.low)].merge(part) if len(part.low) in by_size else part
+    return list(by_size.values())
+
+
+def _gathered_units(runtime: Runtime, plan: Plan, own: dict[str, list[Units]]) -> dict[str, Units]:
+    everyone = [own]
+    if runtime.ranks.world_size > 1 and not plan.talks_to_ranks:
+        on_host = {name: [Units(*(t.cpu() for t in part)) for part in parts] for name, parts in own.items()}
+        everyone = runtime.ranks.gather(on_host)
+    merged = {tap.name: _merged([part for parts in everyone for part in parts.get(tap.name, ())]) for tap in plan.taps}
+    return {name: parts[0] for name, parts in merged.items() if len(parts) == 1}
+
+
+def capture(runtime: Runtime, plan: Plan, probe: Probe, wanted: Pass) -> Captured:
+    ranks, modules, sketch = runtime.ranks, layer_modules(runtime.model), wanted.sketch
     device = torch.device("cpu") if runtime.device.type == "mps" else runtime.device
     columns: dict[int, Columns] = {}
+    units: dict[str, list[Units]] = {}
 
-    def write(start: int, tap: Tap, batch_rows: Tensor) -> None:
-        target = rows[tap.name][start : start + len(batch_rows)]
-        batch_rows = batch_rows[: len(target)].to(device)
+    def take(samples: range, tap: Tap, tensor: Tensor, mask: Tensor | None) -> None:
+        first, batch_rows = wanted.points.rows(tap, tensor, mask, samples)
+        if wanted.reads_units and samples.start < probe.size:
+            found = _batch_units(tap, tensor, mask, probe.size - samples.start)
+            units[tap.name] = _merged([*units.get(tap.name, ()), found])
+        target = rows[tap.name][first : first + len(batch_rows)]
         if sketch is not None and tap.width > sketch.width:
-            sketch.into(target, batch_rows)
+            sketch.into(target, batch_rows.to(device))
         else:
             target.copy_(batch_rows)
 
     def read(start: int, count: int, batch: Any) -> None:
-        if start < probe.size:
-            columns[start] = read_columns(batch, count, label_fn)
-        for (name, attribute), value in plan.first_state.items():
-            setattr(modules[name], attribute, map_tensors(value, Tensor.clone))
-        Reader(modules, plan.taps, count, partial(write, start)).read(plan.caller, plan.mask_fn, batch)
+        if wanted.reads_labels and start < probe.size:
+            columns[start] = read_columns(batch, count, wanted.label_fn)
+        set_statistics(modules, wanted.statistics)
+        plan.read(modules, plan.taps, count, partial(take, range(start, start + count)), batch)
 
     with ranks.together(), runtime.passes(plan.caller) as run:
         # Each rank fills its own rows of a zero matrix, so a sum gathers them with no further allocation.
-        new = torch.zeros if ranks.world_size > 1 else torch.empty
-        rows = {t.name: new(probe.size, stored_width(t, sketch), dtype=t.dtype, device=device) for t in plan.taps}
+        new, count = torch.zeros if ranks.world_size > 1 else torch.empty, wanted.points.count
+        rows = {tap.name: new(count, stored_width(tap, sketch), dtype=tap.dtype, device=device) for tap in plan.taps}
         for start, batch in _turns(runtime, plan, probe):
-            run(batch, partial(read, start, batch.count), "batch", seed, start)
+            run(batch, partial(read, start, batch.count), "batch", wanted.seed, start)
         if not plan.talks_to_ranks:
             ranks.sum(list(rows.values()))
     gathered = {start: found for part in ranks.gather(columns) for start, found in part.items()}
-    return rows, [gathered[start] for start in sorted(gathered)]
+    return Captured(rows, _gathered_units(runtime, plan, units), [gathered[start] for start in sorted(gathered)])

@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_geom._errors import Note
 from lightning_geom.functional._arithmetic import seeded
 from lightning_geom.probing.layers.masks import Mask, MaskFn
+from lightning_geom.probing.layers.points import sample_rows
 from lightning_geom.probing.layers.reading import Reader
 from lightning_geom.probing.layers.survey import Survey
 from lightning_geom.probing.layers.taps import Tap
@@ -27,8 +28,8 @@ class _TrialReader(Reader):
         self._convolves = any(survey.value(tap.place).lineage.channels_first for tap in taps)
         super().__init__(survey.modules, taps, count, self._keep)
 
-    def _keep(self, tap: Tap, rows: Tensor) -> None:
-        self.rows[tap.name] = rows.to("cpu", torch.float64, copy=True)
+    def _keep(self, tap: Tap, tensor: Tensor, mask: Tensor | None) -> None:
+        self.rows[tap.name] = sample_rows(tap, tensor, mask, self._count).to("cpu", torch.float64, copy=True)
 
     def arranged(self, tap: Tap, tensor: Tensor) -> None:
         if tap.input is None and tap.mask in self._earlier and tensor.is_floating_point():
@@ -89,7 +90,7 @@ def check_rows(
             f"A sample's row at {listed(mixed)} depends on the other samples of its batch, and so do the numbers "
             "there. A `forward_fn` that does not mix samples, or other `layers`, avoid this"
         )
-    if any(tap.mask for tap in taps):
+    if any(tap.mask and tap.mask.rule != "all" for tap in taps):
         chosen = {tap.name for tap in taps if tap.pooling == "flatten" or callable(tap.pooling)}
         if padded := [name for name in _moved_by_padding(runtime, survey, taps, mask_fn) if name not in chosen]:
             notes.append(

@@ -23,6 +23,7 @@ _SCATTERS = re.compile(r"index_(put|add|copy)|scatter")
 _LOOKUPS = re.compile(r"index|embedding|scatter|gather|take")
 _CLASS_LOSSES = re.compile(r"nll_loss|multi_margin_loss")
 _ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "mse_loss", "smooth_l1_loss", "huber_loss")
+_RESIDUALS = re.compile(r"^r?sub$|mse_loss|smooth_l1_loss|huber_loss|binary_cross_entropy")
 _SORTS = ("sort", "argsort", "randperm", "topk")
 
 
@@ -85,6 +86,8 @@ class Observations:
     """What a pass did, other than computing its layers. Fields are tensors of the batch, by number."""
 
     class_targets: set[int] = field(default_factory=set)
+    ignored_labels: set[int] = field(default_factory=set)
+    regression_targets: set[int] = field(default_factory=set)
     used_as_numbers: set[int] = field(default_factory=set)
     compared_with: dict[int, set[int]] = field(default_factory=lambda: defaultdict(set))
     has_loss: bool = False
@@ -175,6 +178,10 @@ class Flow(TorchDispatchMode):
 
     def _observe(self, name: str, args: Any, parts: list[Lineage]) -> None:
         numbers = frozenset().union(*(part.numbers for part in parts))
+        if _RESIDUALS.search(name) and any(part.depth for part in parts):
+            self.observed.regression_targets |= numbers
+        if name.startswith("nll_loss") and len(args) == 5:
+            self.observed.ignored_labels.add(args[4])
         if _CLASS_LOSSES.search(name):
             self.observed.class_targets |= numbers
         elif name in _ARITHMETIC and any(part.depth for part in parts):

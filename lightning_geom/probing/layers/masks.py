@@ -4,6 +4,7 @@ A tensor is taken for a padding mask by its name or by what the batch holds at t
 sign comes from its values where they tell, and the layers that it applies to come from the data flow.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -15,6 +16,7 @@ from torch.nn.utils.rnn import PackedSequence
 from lightning_geom._errors import ProbeError
 from lightning_geom.probing.layers.hooks import Place, Site, unpack
 from lightning_geom.probing.layers.survey import Survey
+from lightning_geom.probing.layers.tracing import TOKEN_IDS
 from lightning_geom.probing.samples.batches import sample_axes
 
 MaskFn = Callable[[Any], Any]
@@ -45,7 +47,8 @@ class Mask:
     site: Site | None
     key: str | int | None
     # Real positions differ from `value`, or equal it, or lie within the lengths, in the batch's tensor `value`.
-    rule: Literal["differs", "equals", "lengths"] = "differs"
+    # Token ids that come with no sign of padding are all real.
+    rule: Literal["differs", "equals", "lengths", "all"] = "differs"
     value: int = 0
     axis: int = 0  # Of the samples.
     of_views: bool = False  # It covers joined views, and the first is read.
@@ -60,7 +63,8 @@ class Mask:
             real = torch.arange(fields[self.value].shape[1 - self.axis], device=source.device) < source[:, None]
         else:
             source = source.movedim(self.axis, 0).flatten(1)[: count * self.per_sample]
-            real = source != self.value if self.rule == "differs" else source == self.value
+            real = source == self.value if self.rule == "equals" else source != self.value
+            real |= self.rule == "all"
         if not self.strides:
             return real
         lengths, positions = real.sum(1, keepdim=True), real.shape[1]
@@ -76,6 +80,7 @@ class Padding:
     mask: Mask
     trials: list[Tensor]
     stream: frozenset[int] | None
+    filler: int | None = None  # A token id that looks like padding, though nothing says that it is.
 
 
 def read_mask_fn(mask_fn: MaskFn, batch: Any, count: int) -> Tensor:
@@ -110,6 +115,16 @@ def _is_one_run(real: Tensor) -> bool:
 
 def _has_two_values(tensor: Tensor) -> bool:
     return not tensor.is_complex() and len(tensor[tensor != 0].unique()) <= 1
+
+
+def _filler(trials: list[Tensor], lengths_vary: bool) -> int | None:
+    """An id that fills one end of some sequences, and occurs nowhere else."""
+    for value in torch.cat([ids[:, [0, -1]].flatten() for ids in trials]).unique().tolist():
+        filled = [ids == value for ids in trials]
+        counts = torch.cat([part.sum(1) for part in filled])
+        if all(map(_is_one_run, filled)) and counts.max() > max(counts.min(), 1 if lengths_vary else 2):
+            return int(value)
+    return None
 
 
 class _Finder:
@@ -156,6 +171,21 @@ class _Finder:
             options.sort(key=lambda option: not all(bool(real[:, 0].all()) for real in option[0].trials))
         return options[0][0]
 
+    def _unpadded(
+        self, mask: Mask, embedded: Place, sources: list[Tensor], stream: frozenset[int] | None
+    ) -> Padding | None:
+        """None if the ids are no sequence: where the network joins their embeddings into one row, they are columns."""
+        survey = self._survey
+        if sources[0].ndim != 2 or embedded not in survey.places or not survey.is_data(embedded):
+            return None
+        count, shape = survey.trace.count, survey.value(embedded).shape
+        joined = (count, math.prod(shape) // count)
+        if any(value.shape == joined and not value.lineage.depth for value in map(survey.value, survey.places)):
+            return None
+        trials = [mask.read(source, t.count, t.fields) for source, t in zip(sources, self._traces, strict=True)]
+        ids = [source.movedim(mask.axis, 0) for source in sources]
+        return Padding(mask, trials, stream, _filler(ids, lengths_vary=ids[0].shape[1] != ids[-1].shape[1]))
+
     def from_sidecars(self) -> Iterator[Padding | None]:
         for (site, key), sidecar in self._survey.trace.sidecars.items():
             sources = [trace.sidecars[site, key].tensor for trace in self._traces if (site, key) in trace.sidecars]
@@ -168,7 +198,9 @@ class _Finder:
                 continue
             name = min(sorted(sidecar.names), key=lambda name: (_trust(name), "mask" not in name))
             mask = Mask(name, site, key, axis=axes[0] if axes else 0, of_views=not axes)
-            if site is not None and name in ("packed lengths", "padding_idx"):
+            if site is not None and name == TOKEN_IDS:
+                yield self._unpadded(replace(mask, rule="all"), Place(site, "output"), sources, sidecar.stream)
+            elif site is not None and name in ("packed lengths", "padding_idx"):
                 value = self._survey.modules[site.module].padding_idx if name == "padding_idx" else 0
                 found = self.padding(replace(mask, value=value), sources, sidecar.stream)  # type: ignore[arg-type]
                 yield found and found[0]
@@ -222,7 +254,7 @@ def _shortened(padding: Padding, survey: Survey) -> Iterator[Padding]:
         # A causal convolution's output is longer, and is cut back to the length that it had.
         if shorter == [value.shape[axis] for value in after] and shorter < lengths:
             mask = replace(padding.mask, strides=(*padding.mask.strides, step))
-            padding = Padding(mask, trials, padding.stream)
+            padding = replace(padding, mask=mask, trials=trials)
             yield padding
 
 
@@ -233,4 +265,5 @@ def find_paddings(survey: Survey, given: list[Tensor] | None) -> list[Padding]:
     if given is not None and (own := finder.padding(Mask("`mask_fn`", None, None), given, None)):
         found.append(replace(own[0], stream=own[0].stream or None))
     found.sort(key=lambda padding: _trust(padding.mask.name))
-    return found + [shorter for padding in found for shorter in _shortened(padding, survey)]
+    found += [shorter for padding in found for shorter in _shortened(padding, survey)]
+    return sorted(found, key=lambda padding: padding.mask.rule == "all")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_geom._errors import Note, ProbeError
 from lightning_geom.probing.layers.calling import ForwardFn, find_call, stops_short
@@ -14,14 +14,16 @@ from lightning_geom.probing.layers.checks import check_rows, listed
 from lightning_geom.probing.layers.hooks import Place
 from lightning_geom.probing.layers.layout import REORDERED
 from lightning_geom.probing.layers.masks import MaskFn, Padding, find_paddings, read_mask_fn
-from lightning_geom.probing.layers.names import Selector, input_name, is_input_name
+from lightning_geom.probing.layers.names import Selector, has_weights, input_name, is_input_name
 from lightning_geom.probing.layers.pooling import TOKEN_POOLINGS, Pooling
+from lightning_geom.probing.layers.reading import Reader, Take
 from lightning_geom.probing.layers.references import References
-from lightning_geom.probing.layers.selection import Selection, decoder_start, select_layers
+from lightning_geom.probing.layers.selection import Selection, decoder_start, inner_places, select_layers
 from lightning_geom.probing.layers.taps import Tap, TapMaker
+from lightning_geom.probing.layers.tokens import TokenPlan, plan_tokens
 from lightning_geom.probing.runtime import Caller, Runtime
-from lightning_geom.probing.samples.batches import map_tensors
-from lightning_geom.probing.samples.labels import LabelUse
+from lightning_geom.probing.samples.batches import host_copy, map_tensors
+from lightning_geom.probing.samples.labels import LabelFn, LabelUse
 from lightning_geom.probing.samples.probe import Probe
 
 
@@ -37,6 +39,10 @@ class Request:
     split: str | None  # Whether the data are those for training, validation or testing.
     exact: bool = False  # Each name in `layers` means one call, as in another plan.
     first_only: bool = False  # Only the first of the layers is read, and no input.
+    all_blocks: bool = True
+    pairs: tuple[str, str] | None = None
+    reads_tokens: bool = False
+    label_fn: LabelFn | None = None
 
 
 @dataclass
@@ -53,6 +59,15 @@ class Plan:
     talks_to_ranks: bool
     first_state: dict[tuple[str, str], Any]  # What carries rows from one batch to the next, as it was at first.
     sample_bytes: int  # Roughly the most that a pass holds at once, for each sample.
+    pairs: tuple[str, str] | None
+    tokens: TokenPlan | None
+    has_extra_blocks: bool
+
+    def read(self, modules: dict[str, nn.Module], taps: Sequence[Tap], count: int, take: Take, batch: Any) -> None:
+        """Run one batch, inside `Runtime.passes`."""
+        for (name, attribute), value in self.first_state.items():
+            setattr(modules[name], attribute, map_tensors(value, Tensor.clone))
+        Reader(modules, taps, count, take).read(self.caller, self.mask_fn, batch)
 
 
 class _Planner:
@@ -60,7 +75,8 @@ class _Planner:
         self._runtime, self._probe, self._request = runtime, probe, request
         named = [*(request.layers or ()), *([request.also] if request.also else [])]
         self._named = [selector for selector in named if not is_input_name(selector)]
-        self._survey, self._notes = find_call(runtime, probe, request.split, request.forward_fn, self._named)
+        needed = [*self._named, *(name for name in request.pairs or () if not is_input_name(name))]
+        self._survey, self._notes = find_call(runtime, probe, request.split, request.forward_fn, needed)
         self._references, self._paddings = References(self._survey), self._find_paddings()
         longest = max((shape[0] for shape in probe.shapes if shape), default=0)
         self._maker = TapMaker(self._survey, self._paddings, runtime.device, longest)
@@ -76,13 +92,17 @@ class _Planner:
     def _decoder_sequences(self) -> set[Place]:
         """A padded encoder's decoder has padding of its own, which is often not stated."""
         survey, start = self._survey, decoder_start(list(self._survey.trace.calls.values()))
-        if start is None or not any(padding.stream != frozenset() for padding in self._paddings):
+        stated = [padding for padding in self._paddings if padding.mask.rule != "all"]
+        if start is None or not any(padding.stream != frozenset() for padding in stated):
             return set()
         return {p for p in survey.places if survey.trace.moment(p) > start and len(survey.value(p).shape) == 3}
 
     def _chosen(self, automatic: Selection) -> list[Place]:
         request, survey = self._request, self._survey
         places = list(automatic.places) if request.layers is None else [] if request.layers else [automatic.features]
+        places += automatic.blocks if request.layers is None and request.all_blocks else []
+        for name in request.pairs or ():
+            places += [place for place in survey.select(name) if survey.name(place) == name]
         for selector in self._named:
             found = [place for place in survey.select(selector) if not request.exact or survey.name(place) == selector]
             places += found
@@ -133,24 +153,30 @@ class _Planner:
         relu_sources = [(survey.trace.moment(place), references.of(place)) for place in relus]
 
         taps = [self._input_tap(name, place) for place, name in names.items()]
+        inner = inner_places(survey, places)
         for place in places:
             source = sources[place]
             assert source is not None
             tap = self._maker.tap(survey.name(place), place, source, self._request.pooling)
             before = sum(other == source and moment <= survey.trace.moment(place) for moment, other in relu_sources)
-            taps.append(replace(tap, input=names[source], relus=before))
+            taps.append(replace(tap, input=names[source], relus=before, is_inner=place in inner))
         return taps
 
     def _note_pooling(self, taps: list[Tap]) -> None:
         survey, pooling = self._survey, self._request.pooling
         layers = [tap for tap in taps if tap.input is not None]
         decoded = self._decoder_sequences()
-        unmasked = [tap.name for tap in layers if tap.place in decoded and tap.token_axis is None]
+        unstated = [tap for tap in layers if tap.token_axis is None or (tap.mask and tap.mask.rule == "all")]
+        unmasked = [tap.name for tap in unstated if tap.place in decoded]
         if unmasked and pooling in (None, "auto"):
             text = (
                 f"{listed(unmasked)} may have other padding than the encoder's mask shows. Set `mask_fn` or `pooling`."
             )
             self._notes.append(Note(text, is_fault=True))
+        fillers = [p.filler for p in self._paddings if p.filler is not None and any(t.mask == p.mask for t in layers)]
+        if fillers and not unmasked and pooling != "flatten":
+            text = f"Token id {fillers[0]} looks like padding, but nothing marks it so, and it counts as a real token"
+            self._notes.append(Note(f"{text}. Say which positions are real with `mask_fn`"))
         maps = [tap.name for tap in layers if tap.token_axis is None and len(survey.value(tap.place).shape) > 3]
         if maps and pooling in ("first_token", "last_token"):
             self._notes.append(Note(f"{listed(maps)} are maps, with no {pooling}, so they are flattened"))
@@ -160,12 +186,18 @@ class _Planner:
     def _label_use(self, taps: list[Tap]) -> LabelUse:
         survey, trace, use = self._survey, self._survey.trace, LabelUse()
         lengths = {padding.mask.key for padding in self._paddings if padding.mask.rule == "lengths"}
+        entries = [trace.value(place) for place in trace.entries if has_weights(survey.modules[place.site.module])]
+        entering = {number for value in entries if value is not None for number in value.lineage.fields}
         for key, number in trace.label_fields.items():
             reached = [tap.name for tap in taps if number in survey.value(tap.place).lineage.fields]
             if reached:
                 use.reaches[key] = reached[0]
             if number in trace.observed.class_targets:
                 use.as_classes.add(key)
+            if number in trace.observed.regression_targets:
+                use.as_targets.add(key)
+            if number in lengths or number in entering:
+                use.not_targets.add(key)
             if number in trace.observed.used_as_numbers or number in lengths:
                 use.as_numbers.add(key)
             # In `(x, y)`, a model may well be given the labels. In a longer tuple, what it is given are features.
@@ -190,20 +222,56 @@ class _Planner:
         values = [survey.value(place) for place in survey.places if survey.trace.moment(place) <= end]
         return 3 * max(math.prod(value.shape) * value.dtype.itemsize for value in values) // survey.trace.count
 
+    def _pairs(self, taps: list[Tap]) -> tuple[str, str] | None:
+        pairs, widths = self._request.pairs, {tap.name: tap.width for tap in taps}
+        if pairs is None:
+            return None
+        if absent := [name for name in pairs if name not in widths]:
+            problem = f"{absent[0]} did not run in {self._survey.caller.description}. Check `pairs` or `forward_fn`"
+        elif widths[pairs[0]] != widths[pairs[1]]:
+            sizes = " and ".join(f"{name} has {widths[name]}" for name in pairs)
+            problem = f"partners must have equally many features, but {sizes}. Name the layers after the projections"
+        else:
+            return pairs
+        self._notes.append(Note(f"The quantities of `pairs` are left out: {problem}", is_fault=True))
+        return None
+
+    def _tokens(self, taps: list[Tap], features: str) -> TokenPlan:
+        request, survey, given = self._request, self._survey, None
+        if (label_fn := request.label_fn) is not None:
+            with self._runtime.ranks.together(), self._runtime.passes(survey.caller) as run:
+                given = [host_copy(run(trial, label_fn, "trial")) for trial in survey.trials]
+            given = self._runtime.ranks.broadcast(given)
+        named = [tap.name for tap in taps if tap.name in (*self._named, *(request.pairs or ()))]
+        return plan_tokens(survey, taps, features, named, given)
+
+    def _hint(self, taps: list[Tap], features: str) -> str:
+        try:
+            tokens = plan_tokens(self._survey, taps, features, (), None)
+        except Exception:  # A suggestion is not worth a measurement.
+            return ""
+        if tokens.labels is not None:
+            return f'{tokens.labels.origin} has a label for each position, which points="tokens" would use'
+        return 'points="tokens" measures single tokens in place of whole texts' if tokens.is_text else ""
+
     def _summary(self, taps: list[Tap]) -> dict[str, str]:
         survey = self._survey
         tops = [call for call in survey.trace.calls.values() if call.is_top and call.top in survey.path.all]
         modules = list(dict.fromkeys(call.site.module or "forward" for call in tops))
-        masks = dict.fromkeys(tap.mask.name if tap.mask else "each sample's size" for tap in taps if tap.token_axis)
+        sequences = [tap for tap in taps if tap.token_axis]
+        padded = [tap for tap in sequences if tap.mask is None or tap.mask.rule != "all"]
+        masks = dict.fromkeys(tap.mask.name if tap.mask else "each sample's size" for tap in padded)
         pooling = self._request.pooling or "auto"
         how = "your function" if callable(pooling) else pooling
-        if pooling == "auto":
-            how = "the mean over real positions where padded, else flattened" if masks else "flattened"
+        if self._request.reads_tokens:
+            how = "none"
+        elif pooling == "auto":
+            how = "a robust mean over the real positions of sequences, else flattened" if sequences else "flattened"
 
         def where(place: Place) -> str:
             module = survey.names[place.site] if place.site.module else "the model"
-            names = [survey.trace.field_names[number] for number in sorted(survey.value(place).lineage.fields)]
-            parts = [f"batch[{name if name.isdigit() else repr(name)}]" for name in names if name]
+            numbers = sorted(survey.value(place).lineage.fields)
+            parts = [survey.trace.field_name(number) for number in numbers if survey.trace.field_names[number]]
             origin = f", from {listed(parts)}" if parts else ""
             return (f"what {module} gets" if place.side == "input" else f"the output of {module}") + origin
 
@@ -225,14 +293,22 @@ class _Planner:
         self._notes += check_rows(
             self._runtime, survey, taps, request.mask_fn, len(self._probe.counts) == 1 and len(survey.trials) == 1
         )
+        features = survey.name(automatic.features) if automatic.features in places else taps[-1].name
+        label_use, tokens = self._label_use(taps), self._tokens(taps, features) if request.reads_tokens else None
+        hint = "" if request.reads_tokens or request.first_only else self._hint(taps, features)
+        if tokens is not None:
+            taps, features, self._notes = tokens.taps, tokens.features, self._notes + tokens.notes
         return Plan(
             caller=survey.caller,
             taps=[next((tap for tap in taps if tap.input), taps[0])] if request.first_only else taps,
-            features=survey.name(automatic.features) if automatic.features in places else taps[-1].name,
+            features=features,
             mask_fn=request.mask_fn,
-            label_use=self._label_use(taps),
+            label_use=label_use,
+            pairs=self._pairs(taps),
+            tokens=tokens,
+            has_extra_blocks=request.layers is None and bool(automatic.blocks),
             notes=self._notes,
-            summary=self._summary(taps),
+            summary=self._summary(taps) | {"hint": hint},
             stops_short=stops_short(survey),
             loses_order=any(survey.rows(place).problem == REORDERED for place in automatic.unreadable),
             sample_bytes=self._sample_bytes(taps),

@@ -1,6 +1,7 @@
 """From a layer's batch-first output to one row per sample."""
 
 import inspect
+import math
 from collections.abc import Callable
 
 import torch
@@ -11,6 +12,8 @@ from lightning_geom._errors import ProbeError
 Pooling = str | Callable[..., Tensor] | None
 TOKEN_POOLINGS = ("mean", "first_token", "last_token")
 POOLINGS = ("auto", "flatten", *TOKEN_POOLINGS, "spatial_mean")
+# A token is huge from this multiple of the median norm on.
+_HUGE = 3
 
 
 def _takes_mask(function: Callable[..., Tensor]) -> bool:
@@ -21,13 +24,26 @@ def _takes_mask(function: Callable[..., Tensor]) -> bool:
     return sum(p.default is p.empty or p.name == "mask" for p in parameters) > 1
 
 
+def _token_weights(x: Tensor, mask: Tensor) -> Tensor:
+    """1 for ordinary tokens, and falling steeply for those far above the sample's median norm.
+
+    Language models park values a hundred times the usual in one token, which would then be all that the mean shows.
+    """
+    norms = torch.linalg.vector_norm(x, dim=2)
+    usual = norms.where(mask & (norms > 0), math.nan).nanmedian(1, keepdim=True).values
+    return (_HUGE * usual / norms).nan_to_num_(1).clamp_(max=1).pow_(3) * mask
+
+
 def _pool_tokens(x: Tensor, mask: Tensor | None, pooling: str) -> Tensor:
     if mask is None:
         mask = torch.ones(x.shape[:2], dtype=torch.bool, device=x.device)
-    if pooling == "mean":
+    if pooling in ("auto", "mean"):
         # Not a product with the mask: padding may hold NaN.
-        x = x.flatten(2).to(torch.promote_types(x.dtype, torch.float32))
-        return torch.where(mask[..., None], x, 0).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
+        x = torch.where(mask[..., None], x.flatten(2).to(torch.promote_types(x.dtype, torch.float32)), 0)
+        if pooling == "mean":
+            return x.sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
+        weights = _token_weights(x, mask)
+        return x.mul_(weights[..., None]).sum(1) / weights.sum(1, keepdim=True).clamp(min=1)
     first = mask.byte().argmax(1)
     last = x.shape[1] - 1 - mask.flip(1).byte().argmax(1)
     return x[torch.arange(len(x), device=x.device), first if pooling == "first_token" else last]
@@ -35,7 +51,7 @@ def _pool_tokens(x: Tensor, mask: Tensor | None, pooling: str) -> Tensor:
 
 def _pool_by_name(x: Tensor, mask: Tensor | None, pooling: str, feature_axis: int | None) -> Tensor:
     if mask is not None:
-        return _pool_tokens(x, mask, pooling if pooling in TOKEN_POOLINGS else "mean")
+        return _pool_tokens(x, mask, "mean" if pooling == "spatial_mean" else pooling)
     if pooling == "auto" or (pooling in ("first_token", "last_token") and x.ndim > 3):
         return x
     if feature_axis is None or (pooling == "spatial_mean" and x.ndim == 3):
@@ -45,8 +61,13 @@ def _pool_by_name(x: Tensor, mask: Tensor | None, pooling: str, feature_axis: in
     return _pool_tokens(x.movedim(feature_axis, 2), None, pooling)
 
 
+def as_real(x: Tensor) -> Tensor:
+    """A complex number counts as two real ones."""
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
 def pool(x: Tensor, mask: Tensor | None, pooling: Pooling, feature_axis: int | None) -> Tensor:
-    """With a `mask`, the second axis of `x` holds the positions. Complex numbers count as two real ones."""
+    """With a `mask`, the second axis of `x` holds the positions."""
     count = len(x)
     if callable(pooling):
         x = pooling(x, mask) if _takes_mask(pooling) else pooling(x)
@@ -57,4 +78,4 @@ def pool(x: Tensor, mask: Tensor | None, pooling: Pooling, feature_axis: int | N
         x = _pool_by_name(x, mask, pooling or "auto", feature_axis)
     elif pooling != "flatten" and mask is not None:
         x = torch.where(mask, x, 0)  # A signal with one value at each position has nothing to average.
-    return (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).reshape(count, -1)
+    return as_real(x).reshape(count, -1)

@@ -1,4 +1,4 @@
-"""Reading the rows of one batch: hooks pool each tapped tensor as it passes."""
+"""Reading one batch: hooks hand on each tapped tensor as it passes, with the samples first and with its mask."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,21 +17,20 @@ from lightning_geom.probing.layers.hooks import (
     unpack,
 )
 from lightning_geom.probing.layers.masks import Mask, MaskFn, read_mask_fn
-from lightning_geom.probing.layers.pooling import pool
 from lightning_geom.probing.layers.taps import Tap
 from lightning_geom.probing.runtime import Caller
 from lightning_geom.probing.samples.batches import tensors
 
+Take = Callable[[Tap, Tensor, Tensor | None], None]
+
 
 class Reader(Watcher):
-    """Hands each tap's rows to `write`, and ends the pass once it has them all."""
+    """Hands each tap's tensor and mask to `take`, and ends the pass once it has them all."""
 
-    def __init__(
-        self, modules: dict[str, nn.Module], taps: Sequence[Tap], count: int, write: Callable[[Tap, Tensor], None]
-    ) -> None:
+    def __init__(self, modules: dict[str, nn.Module], taps: Sequence[Tap], count: int, take: Take) -> None:
         sites = [tap.place.site for tap in taps] + [tap.mask.site for tap in taps if tap.mask and tap.mask.site]
         super().__init__({site.module: modules[site.module] for site in sites})
-        self._taps, self._count, self._write = taps, count, write
+        self._taps, self._count, self._hand_on = taps, count, take
         self.masks: dict[Mask, Tensor] = {}
         self._wanted_masks = {tap.mask for tap in taps if tap.mask is not None}
         self._fields: list[Tensor] = []
@@ -52,30 +51,20 @@ class Reader(Watcher):
         tensor = tensor.detach() if tap.token_axis is None else tensor.detach().movedim(tap.token_axis, 1)
         self.arranged(tap, tensor)
         if tap.mask is None:
-            self._pool(tap, tensor, mask)
+            self._deliver(tap, tensor, mask)
         else:
-            self._pool_when_masked(tap, tensor if tap.mask in self.masks else tensor.clone())
+            self._deliver_when_masked(tap, tensor if tap.mask in self.masks else tensor.clone())
 
-    def _pool_when_masked(self, tap: Tap, tensor: Tensor) -> None:
+    def _deliver_when_masked(self, tap: Tap, tensor: Tensor) -> None:
         if tap.mask in self.masks:
-            self._pool(tap, tensor, self.masks[tap.mask])
+            self._deliver(tap, tensor, self.masks[tap.mask])
         else:
             self._waiting.append((tap, tensor))  # A later module is given the mask.
 
-    def _pool(self, tap: Tap, tensor: Tensor, mask: Tensor | None) -> None:
+    def _deliver(self, tap: Tap, tensor: Tensor, mask: Tensor | None) -> None:
         if mask is not None:
             mask = nn.functional.pad(mask.to(tensor.device), (0, tensor.shape[1] - mask.shape[1]))
-        rows = pool(tensor, mask, tap.pooling, tap.feature_axis)
-        if tap.mask is not None and tap.mask.per_sample > 1:
-            rows = rows.reshape(self._count, -1)
-        if tap.is_signal and rows.shape[1] < tap.width:
-            rows = nn.functional.pad(rows, (0, tap.width - rows.shape[1]))
-        if rows.shape != (self._count, tap.width):
-            raise ProbeError(
-                f"Layer {tap.name} gave rows of shape {tuple(rows.shape)} where {(self._count, tap.width)} was "
-                "expected. If it is padded, say where with `mask_fn`. If its size varies otherwise, set `pooling`."
-            )
-        self._write(tap, rows)
+        self._hand_on(tap, tensor, mask)
 
     def enter(self, site: Site, arguments: dict[str, Any]) -> None:
         for mask in self._wanted_masks:
@@ -83,7 +72,7 @@ class Reader(Watcher):
                 self.masks[mask] = mask.read(source, self._count, self._fields)
         waiting, self._waiting = self._waiting, []
         for tap, tensor in waiting:
-            self._pool_when_masked(tap, tensor)
+            self._deliver_when_masked(tap, tensor)
         for tap in self._taps:
             if tap.place == Place(site, "input") and (given := main_input(arguments)) is not None:
                 self._take(tap, given)
@@ -106,7 +95,7 @@ class Reader(Watcher):
                 self.masks[mask] = mask.read(source, self._count, self._fields)
         self.watch(lambda: caller.run(batch))
         for tap, tensor in self._waiting:  # A batch without padding may come without a mask.
-            self._pool(tap, tensor, tensor.new_ones(tensor.shape[:2]).bool())
+            self._deliver(tap, tensor, tensor.new_ones(tensor.shape[:2]).bool())
         if self._unseen:
             names = ", ".join(tap.name for tap in self._taps if tap.name in self._unseen)
             raise ProbeError(f"{names} did not run on every batch. Choose `layers` that always run.")

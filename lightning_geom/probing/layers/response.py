@@ -22,6 +22,7 @@ from lightning_geom.probing.layers.hooks import (
     unpack,
 )
 from lightning_geom.probing.layers.names import layer_modules
+from lightning_geom.probing.layers.pooling import as_real
 from lightning_geom.probing.layers.tracing import Trace
 from lightning_geom.probing.runtime import Caller, RunPass, Runtime
 from lightning_geom.probing.samples.batches import Batch, assigns_nodes, primary, sample_axes, select, tensors
@@ -31,8 +32,7 @@ Summaries = dict[Place, Tensor]
 
 def _summary(activation: Activation) -> Tensor:
     """A matrix over the two leading axes, in which a change to any entry shows."""
-    tensor = unpack(activation)[0].detach()
-    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    tensor = as_real(unpack(activation)[0].detach())
     cells = tensor.reshape(*tensor.shape[:2], *[1] * (tensor.ndim < 2), math.prod(tensor.shape[2:]))
     weights = torch.arange(cells.shape[2], device=cells.device, dtype=torch.float32).mul_(2.4).cos_()
     return (cells.float() * weights).sum(2).nan_to_num_(0, 0, 0)

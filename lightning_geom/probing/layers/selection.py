@@ -11,6 +11,7 @@ from lightning_geom.probing.layers.survey import Survey
 from lightning_geom.probing.layers.tracing import Call
 
 MAX_LAYERS = 16
+MAX_BLOCKS = 32
 # Heads, further towers and folded layers get at least this many places of their own.
 _MORE_LAYERS = 4
 
@@ -117,16 +118,37 @@ def _thin(places: list[Place], most: int, keep: Place | None) -> list[Place]:
     return [places[position] for position in positions]
 
 
+def _is_inside(call: Call, other: Call) -> bool:
+    return other.started < call.started and call.finished < other.finished
+
+
+def _blocks(calls: list[Call], modules: dict[str, nn.Module]) -> list[Place]:
+    blocks = [call for call in calls if _is_block(call, modules)]
+    if len(blocks) > MAX_BLOCKS:
+        # A block's halves go first. A stage that changes the shape is not what its blocks are parts of.
+        whole = [call for call in blocks if call.input and call.output and call.input.shape == call.output.shape]
+        blocks = [call for call in blocks if not any(_is_inside(call, other) for other in whole)]
+    return _thin([_output(call) for call in blocks], MAX_BLOCKS, None)
+
+
+def inner_places(survey: Survey, places: list[Place]) -> set[Place]:
+    """Those that lie inside a block whose output is among the `places`, and are no block themselves."""
+    calls = {place: survey.trace.calls[place.site] for place in places}
+    blocks = [call for place, call in calls.items() if place.side == "output" and _is_block(call, survey.modules)]
+    return {place for place, call in calls.items() if call not in blocks and any(_is_inside(call, b) for b in blocks)}
+
+
 @dataclass
 class Selection:
     places: list[Place]
+    blocks: list[Place]  # The outputs of blocks that are not among those.
     features: Place
     unreadable: list[Place]  # They would have been chosen.
     considered: int
 
 
 def select_layers(survey: Survey, unwanted: set[Place]) -> Selection:
-    """Up to `MAX_LAYERS` of the network's body, and a few of whatever else the step trains."""
+    """Up to `MAX_LAYERS` of the network's body, a few of whatever else the step trains, and the blocks."""
     path, moment = survey.path, survey.trace.moment
     calls = [call for call in survey.trace.calls.values() if call.top in path.all and call.output is not None]
     calls = [call for call in calls if survey.is_data(_output(call))] or calls
@@ -148,4 +170,6 @@ def select_layers(survey: Survey, unwanted: set[Place]) -> Selection:
     features = _features(survey, main, [call for call in everywhere if call in main] or everywhere)
     considered = _candidates(calls, survey.modules)
     unreadable = [_output(call) for call in considered if call not in layouts]
-    return Selection(sorted({*places, features}, key=moment), features, unreadable, len(considered))
+    places = sorted({*places, features}, key=moment)
+    blocks = [place for place in _blocks(everywhere, survey.modules) if place not in places]
+    return Selection(places, blocks, features, unreadable, len(considered))

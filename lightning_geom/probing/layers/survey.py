@@ -55,6 +55,10 @@ class Survey:
     def value(self, place: Place) -> Value:
         return self.values(place)[-1]
 
+    def shapes(self, place: Place, layout: Layout) -> list[tuple[int, ...]]:
+        """In each trial, with the samples first."""
+        return [layout.shape(value.shape, t.count) for value, t in zip(self.values(place), self.traces, strict=True)]
+
     def response(self, place: Place) -> Response:
         return self._responses.get(place) or Response()
 

@@ -27,6 +27,7 @@ from lightning_geom.probing.runtime import Caller
 from lightning_geom.probing.samples.batches import label_fields, main_field, named_tensors, primary, tensors
 from lightning_geom.probing.state.journal import operands
 
+TOKEN_IDS = "token ids"
 _TEACHER = re.compile(r"teacher|target|momentum|(^|[._])ema($|[._])")
 
 
@@ -86,6 +87,10 @@ class Trace:
 
     def value(self, place: Place) -> Value | None:
         return getattr(self.calls.get(place.site), place.side, None)
+
+    def field_name(self, number: int) -> str:
+        name = self.field_names[number]
+        return f"batch[{name if name.isdigit() else repr(name)}]"
 
     def moment(self, place: Place) -> int:
         call = self.calls[place.site]
@@ -176,11 +181,10 @@ class _Tracer(Watcher):
                 stream = self._flow.lineage(value.data).stream
                 self.trace.sidecars[site, name] = Sidecar(mask.cpu(), {"packed lengths"}, stream)
             elif isinstance(value, Tensor):
-                if (
-                    getattr(self.modules[site.module], "padding_idx", None) is not None
-                    and not value.is_floating_point()
-                ):
-                    found.append(Sidecar(value.cpu().clone(), {"padding_idx"}))
+                module = self.modules[site.module]
+                has_padding = getattr(module, "padding_idx", None) is not None
+                if (has_padding or isinstance(module, nn.Embedding)) and not value.is_floating_point():
+                    found.append(Sidecar(value.cpu().clone(), {"padding_idx" if has_padding else TOKEN_IDS}))
                     self.trace.sidecars[site, name] = found[-1]
                 elif _may_mark_padding(name, value):
                     found.append(self._note_sidecar((site, name), name, value))

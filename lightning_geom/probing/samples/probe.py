@@ -65,11 +65,16 @@ class Probe:
         """What every rank needs in order to plan."""
         return replace(self, trials=[t.compact() for t in self.trials], example=self.example.compact(), batches={})
 
+    def first_ranks_batch(self, ranks: Ranks, number: int) -> Batch:
+        if ranks.world_size == 1:
+            return self.batches[number]
+        return ranks.broadcast(self.batches[number].compact() if ranks.rank == 0 else self.example)
+
     def scatter(self, ranks: Ranks, own: range) -> None:
         """Give each rank its `own` batches from the first rank, so that their loaders need not agree."""
         for number in range(len(self.counts)) if ranks.world_size > 1 else ():
-            batch = ranks.broadcast(self.batches[number].compact() if ranks.rank == 0 else None)
-            if ranks.rank != 0 and batch is not None and number in own:
+            batch = self.first_ranks_batch(ranks, number)
+            if ranks.rank != 0 and number in own:
                 self.batches[number] = batch
 
 

@@ -95,10 +95,11 @@ class Truth:
     random: tuple = ()  # Layers that depend on random draws, and so have no one right value.
     tolerance: float = 1e-4
 
-    def capture(self, model, batches, layers, labelled):
+    def capture(self, model, batches, layers, labelled, is_start=False):
         rows, labels = defaultdict(list), []
         own = copy.deepcopy(model.state_dict())
-        start_batch_norm(model, self.step, batches)
+        if is_start:
+            start_batch_norm(model, self.step, batches)
         state = copy.deepcopy(model.state_dict())
         for given in batches:
             model.load_state_dict(state)  # Some buffers change in evaluation mode too.
@@ -115,7 +116,7 @@ class Truth:
         return {layer: reference.rows(torch.cat(parts)) for layer, parts in rows.items()}, np.array(labels)
 
     def check(self, snapshot, model, batches, labelled):
-        rows, labels = self.capture(model.eval(), batches, list(snapshot.scalars), labelled)
+        rows, labels = self.capture(model.eval(), batches, list(snapshot.scalars), labelled, snapshot.step == 0)
         for layer, x in rows.items():
             assert len(x) == snapshot.samples
             if layer in self.random:

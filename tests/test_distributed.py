@@ -11,7 +11,7 @@ from tests.launching import run_on_two_ranks
 from tests.reference import assert_same_scalars
 from tests.test_metrics import floats, sample
 from tests.test_monitor import monitor, steps
-from tests.two_ranks import SIZE, STRATEGIES, Model, data
+from tests.two_ranks import READINGS, SIZE, STRATEGIES, Model, data, readings
 
 pytestmark = pytest.mark.timeout(660)
 every_strategy = pytest.mark.parametrize("name", STRATEGIES)
@@ -116,3 +116,10 @@ def test_ddp_spawn_returns_the_history(alone):
     m.make_trainer(callback, strategy="ddp_spawn", devices=2).fit(CheckedWorld(), data())
     assert steps(callback) == [0, 4, 8] and (callback.dirpath / "scalars.csv").exists()
     assert_same_scalars(callback.history[0], alone.history[0])
+
+
+@pytest.mark.parametrize("name", READINGS)
+def test_tokens_targets_and_partners_are_those_of_one_process(ranks, name):
+    alone = readings(name, lambda model: model)
+    for results in ranks:
+        assert_same_scalars(results["readings"][name], alone, 1e-4)

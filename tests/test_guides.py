@@ -1,6 +1,7 @@
 import importlib
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from lightning_geom.reporting import load_run
@@ -49,3 +50,9 @@ def test_other_loops(example, name, steps):
     first, last = (snapshot.scalars[snapshot.features_layer] for snapshot in (history[0], history[-1]))
     assert last["participation_ratio"] != first["participation_ratio"] and last["cka_to_start"] < 0.95
     assert f"up to step {steps[-1]}" in (tracker.dirpath / "report.html").read_text()
+
+
+@pytest.mark.parametrize("name", ["small_gpt", "segmentation", "regression", "two_towers"])
+def test_a_curve_follows_what_the_model_learns(example, name):
+    scores, curve = example(name)
+    assert scores[-1] > scores[0] + 0.2 and curve[-1] > curve[0] + 0.04 and np.corrcoef(scores, curve)[0, 1] > 0.6

@@ -1,9 +1,12 @@
 """Published models, with no options. Run with `-m download`."""
 
+from pydoc_data.topics import topics
+
 import pytest
 import torch
 from torch import nn
 
+from lightning_geom import measure
 from lightning_geom.experiments import initialisation, models
 from tests import models as m
 from tests.reference import assert_same_scalars
@@ -87,3 +90,15 @@ def test_minilm_on_padded_text():
     assert {f"net.encoder.layer.{k}" for k in range(6)} <= set(snapshot.scalars)
     assert snapshot.scalars["net.encoder.layer.5"]["knn_accuracy"] > 0.8
     assert_same_scalars(snapshot, first_snapshot(4, padding="max_length", max_length=32))
+
+
+def test_gpt2s_first_token_does_not_read_as_a_collapse():
+    from transformers import AutoModel, AutoTokenizer
+
+    tokenizer, net = (kind.from_pretrained("distilbert/distilgpt2") for kind in (AutoTokenizer, AutoModel))
+    tokenizer.pad_token = tokenizer.eos_token
+    words = " ".join(topics.values()).split()
+    texts = [" ".join(words[500 * k : 500 * k + 4 + k % 9]) for k in range(48)]
+    batch = dict(tokenizer(texts, padding=True, return_tensors="pt"))
+    robust, plain = (measure(net, batch, pooling=pooling).scalars["h.3"] for pooling in (None, "mean"))
+    assert robust["participation_ratio"] > 10 > 2 > plain["participation_ratio"] and robust["outlier_ratio"] > 500

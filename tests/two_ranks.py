@@ -19,7 +19,10 @@ from torchmetrics import MetricCollection
 
 from lightning_geom import BoundaryScan, GeometryMonitor, GeometryWarning, Tracker, metrics
 from tests import models as m
+from tests.test_batch_norm import stack
 from tests.test_metrics import sample
+from tests.test_targets import Towers, two_views
+from tests.test_tokens import Segmenter, Tagger, pictures, tagged
 from tests.test_tracker import train_epoch
 
 TRIAL = 3  # Every rank runs the trial batches, which have at most this many samples.
@@ -148,6 +151,21 @@ def loops(rank, folder):
     return {"callback": monitor.history, "ddp": plain_loop(rank, folder / "loop", DistributedDataParallel)}
 
 
+READINGS = {
+    "tags": lambda: (Tagger(), m.loader(batch_size=7, **tagged()), {"points": "tokens", "probe_size": 70}),
+    "pixels": lambda: (Segmenter().net, m.loader((pictures()["image"],), 3), {"points": "tokens"}),
+    "targets": lambda: (m.mlp(), m.loader((m.vectors()[0], torch.rand(48)), 7), {}),
+    "partners": lambda: (Towers(), m.loader(two_views(), 7), {"pairs": ("net", "other")}),
+    "many BatchNorms": lambda: (stack(6), m.loader(batch_size=7), {}),
+}
+
+
+def readings(name, wrap):
+    torch.manual_seed(0)
+    model, probe, options = READINGS[name]()
+    return Tracker(wrap(model), probe, **options).measure()
+
+
 def main(folder, rank):
     results = {}
     # Each rank has its own folder, as on nodes with no shared disk.
@@ -162,6 +180,7 @@ def main(folder, rank):
     saver = ModelCheckpoint(folder / "saved", monitor="geom_scale/net.relu2")
     results["watched"] = train("ddp", Model(), saver, GeometryMonitor(report=False), enable_checkpointing=True)
     results["loops"] = loops(rank, own)
+    results["readings"] = {name: readings(name, DistributedDataParallel) for name in READINGS}
     results["metrics"] = metric_results(rank)
     try:
         train(ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2), Model(), GeometryMonitor())

@@ -18,13 +18,15 @@ from lightning_geom.reporting.tables import layers_of
 _CAPTIONS = {
     "depth_profiles": (
         "Depth profiles",
-        "Each panel follows one quantity from the input to the last layer. The gap between the start and the latest "
-        "line is what training did. On a ratio, 1 means unchanged from the reference.",
+        "Each panel follows one quantity from the input to the last layer. On a ratio, 1 means unchanged from the "
+        "reference. A boundary quantity is about the classes only as far as it leaves its control with permuted "
+        "labels.",
     ),
     "heat_maps": (
         "Layers over time",
-        "Layers run down and measurements run right. A row whose colour keeps changing is still learning; a fall of "
-        "participation_ratio towards 1 is a collapse. Grey cells are undefined.",
+        "Layers run down and measurements run right. A layer also changes when those before it do. A fall of "
+        "participation_ratio to 1 is a collapse, except in the last layers before a head with one or two outputs. "
+        "Grey cells are undefined.",
     ),
     "angles": (
         "Angles, before and after",
@@ -35,18 +37,20 @@ _CAPTIONS = {
     "boundary_histograms": (
         "Boundary points",
         "Each sample's distance to its closest other-class and farthest same-class sample, against the same in the "
-        "reference, with the layer's gain divided out (Figures 6 and 7 of the paper). Classes separate when the top "
-        "row moves right relative to the bottom row.",
+        "reference, with the layer's gain divided out (Figures 6 and 7 of the paper). Most of a shift also "
+        "happens with permuted labels. Classes separate when the top row lies right of that control, and the bottom "
+        "row left of it.",
     ),
     "pair_histograms": (
         "Random pairs",
-        "The same comparison for ordinary pairs (Figures 8 and 9 of the paper). If distance ratios stay near 1 while "
-        "the boundary points move, training worked mostly on the boundary.",
+        "The same comparison for ordinary pairs (Figures 8 and 9 of the paper). Classes draw together when the "
+        "bottom row lies left of the top row.",
     ),
     "mean_width": (
         "Mean width by depth",
         "The width of the data in a random direction. The raw width mostly follows the layer's gain; the normalised "
-        "one grows with the number of directions that the data fills. Compare only at equal probe size.",
+        "one grows with the number of directions that the data fill, and also with a few outliers, so it is no test "
+        "for a collapse. Compare only at equal probe size.",
     ),
 }
 

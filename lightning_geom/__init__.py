@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from lightning_geom._errors import GeometryWarning
     from lightning_geom.callbacks.monitor import GeometryMonitor
     from lightning_geom.callbacks.scan import BoundaryScan
+    from lightning_geom.findings.finding import Finding
     from lightning_geom.measurement.snapshot import Snapshot
     from lightning_geom.measurement.standalone import measure
     from lightning_geom.measurement.tracker import Tracker
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BoundaryScan",
+    "Finding",
     "GeometryMonitor",
     "GeometryWarning",
     "LayerView",
@@ -32,6 +34,7 @@ __all__ = [
 
 _HOMES = {
     "BoundaryScan": "callbacks.scan",
+    "Finding": "findings.finding",
     "GeometryMonitor": "callbacks.monitor",
     "GeometryWarning": "_errors",
     "Snapshot": "measurement.snapshot",

@@ -1,7 +1,7 @@
 """The package's own error and warning, and the wording that messages share."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 _LISTED = 12
@@ -31,6 +31,10 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
         return f"Unknown {kind} {name!r}. The nearest are: {', '.join(nearest)}."
     more = f" and {len(choices) - _LISTED} more" if len(choices) > _LISTED else ""
     return f"Unknown {kind} {name!r}. There are: {', '.join(choices[:_LISTED]) or 'none'}{more}."
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def describe(error: BaseException) -> str:

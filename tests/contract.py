@@ -65,7 +65,9 @@ def outcome(setup, callbacks, **changes):
         "hooks": [(len(module._forward_hooks), len(module._forward_pre_hooks)) for module in model.modules()],
         "modes": [module.training for module in model.modules()],
         "attributes": [sorted(vars(module)) for module in model.modules()],
-        "metrics": {key: float(v) for key, v in trainer.callback_metrics.items() if not key.startswith("geom_")},
+        "metrics": {
+            key: float(v) for key, v in trainer.callback_metrics.items() if not key.startswith(("geom_", "geometry"))
+        },
         "steps": trainer.global_step,
     }
     return model, state

@@ -8,11 +8,14 @@ geometry:
   every_n_steps: null
   reference: input
   pooling: null
+  points: samples
+  pairs: null
   max_features: 8191
   max_memory_gib: 4.0
   random_baseline: true
   dirpath: ${hydra:runtime.output_dir}/geometry
   report: true
+  ignore: null
   strict: false
   seed: ${seed}
 

@@ -8,6 +8,7 @@ from os import PathLike
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_info
 from typing_extensions import override
 
 from lightning_geom.callbacks import internals
@@ -18,10 +19,13 @@ from lightning_geom.callbacks.probes import Probes
 from lightning_geom.callbacks.runtime import TrainerRuntime
 from lightning_geom.callbacks.schedule import Moment, Schedule, Watchers, epochs_align
 from lightning_geom.callbacks.tracked import TrackedProbe
+from lightning_geom.callbacks.training_check import TrainingCheck
+from lightning_geom.findings.finding import Finding
 from lightning_geom.measurement import options as defaults
 from lightning_geom.measurement.keys import Keys
 from lightning_geom.measurement.lightning_module import overrides
 from lightning_geom.measurement.options import Layers, Options, reject_unknown
+from lightning_geom.measurement.overview import Clock
 from lightning_geom.measurement.snapshot import Snapshot
 from lightning_geom.measurement.state import State
 from lightning_geom.metrics._resolve import Metrics
@@ -29,6 +33,7 @@ from lightning_geom.probing.layers.calling import ForwardFn
 from lightning_geom.probing.layers.masks import MaskFn
 from lightning_geom.probing.layers.pooling import Pooling
 from lightning_geom.probing.samples.labels import LabelFn
+from lightning_geom.reporting.console import closing_summary
 from lightning_geom.reporting.locations import locate
 from lightning_geom.reporting.outputs import Loggers, Outputs
 from lightning_geom.reporting.sinks import ScalarsOnly
@@ -61,7 +66,7 @@ class GeometryMonitor(GuardedCallback):
     Args:
         layers: Module names, globs or classes. By default, up to 16 activations and the like, and up to 32 blocks.
         metrics: Names of metrics or quantities, `"default"`, or `torchmetrics.Metric` instances.
-        log: What loggers get: `"default"`, `"all"`, or a list of quantities.
+        log: What loggers get: `"default"`, `"all"`, `"overview"`, or a list of quantities.
         probe: A batch, Dataset or DataLoader, or the Trainer's `"train"` or `"validation"` data. By default the
             validation data, else the training data.
         extra_probes: More probes by name, at the same steps and layers. Keys are `geom_<quantity>/<name>/<layer>`.
@@ -81,6 +86,7 @@ class GeometryMonitor(GuardedCallback):
         random_baseline: Also measure, once, the same architecture with Gaussian weights.
         dirpath: Where files go. By default `geometry/` in the run's log folder.
         report: Whether to draw `report.html` and the loggers' figures.
+        ignore: Kinds of finding to leave out.
         strict: Raise when something fails, instead of warning.
         seed: The only source of the monitor's randomness.
     """
@@ -108,6 +114,7 @@ class GeometryMonitor(GuardedCallback):
         random_baseline: bool = False,
         dirpath: str | PathLike[str] | None = None,
         report: bool = True,
+        ignore: Iterable[str] | None = None,
         strict: bool = False,
         seed: int = 0,
         **unknown: Any,
@@ -135,6 +142,12 @@ class GeometryMonitor(GuardedCallback):
         return self._states[_MAIN].history
 
     @property
+    def findings(self) -> list[Finding]:
+        """What has looked wrong with the run so far."""
+        self._receive()
+        return self._states[_MAIN].findings
+
+    @property
     def baseline(self) -> Snapshot | None:
         """The snapshot of the random network, with `random_baseline=True`."""
         self._receive()
@@ -144,7 +157,7 @@ class GeometryMonitor(GuardedCallback):
     def probes(self) -> dict[str, Run]:
         """The runs of `extra_probes` by name, each with its `history`."""
         self._receive()
-        return {name: Run(name, state.history) for name, state in self._states.items() if name != _MAIN}
+        return {name: Run(name, state.history) for name, state in self._extra_states.items()}
 
     @property
     @override
@@ -153,6 +166,14 @@ class GeometryMonitor(GuardedCallback):
         if self._probes is not None and (outputs := self._probes.tracked[0].outputs) is not None:
             self._dirpath = outputs.folder
         return super().dirpath
+
+    @property
+    def _extra_states(self) -> dict[str, State]:
+        return {name: state for name, state in self._states.items() if name != _MAIN}
+
+    def _run_states(self) -> tuple[State, dict[str, State]]:
+        self._receive()
+        return self._states[_MAIN], self._extra_states
 
     def _new_states(self) -> dict[str, State]:
         return {name: State() for name in self._given}
@@ -302,6 +323,9 @@ class GeometryMonitor(GuardedCallback):
             probes.finish()
             with self._faults.on_all_ranks(TrainerRuntime(trainer).ranks, "Reporting"):
                 probes.tracked[0].draw(probes.moment)
+                if self._stage == "fit" and (outputs := probes.tracked[0].outputs) is not None:
+                    unchecked = probes.training_check.failure if probes.training_check else ""
+                    rank_zero_info(closing_summary(probes.tracked[0].state, probes.clock, outputs.report, unchecked))
 
     def _key_name(self, trainer: Trainer, layer: str) -> str:
         """A layer that an earlier monitor of this Trainer measures too needs another key."""
@@ -318,11 +342,14 @@ class GeometryMonitor(GuardedCallback):
     def _outputs(self, trainer: Trainer, name: str, keys: Keys) -> Outputs:
         state, folder, sinks = self._states[name], self._dirpath, self._sinks(trainer)
         if name == _MAIN:
-            return Outputs(self._name, folder, state, self._writes_report, self._faults, Loggers(sinks, keys))
+            loggers = Loggers(sinks, keys)
+            return Outputs(self._name, folder, state, self._writes_report, self._faults, loggers, self._extra_states)
         scalars_only = Loggers([ScalarsOnly(sink) for sink in sinks], keys)
         return Outputs(name, folder and folder / PROBES / name, state, False, self._faults, scalars_only)
 
-    def _track(self, runtime: TrainerRuntime, name: str, watchers: Watchers, main: TrackedProbe | None) -> TrackedProbe:
+    def _track(
+        self, runtime: TrainerRuntime, name: str, watchers: Watchers, clock: Clock, main: TrackedProbe | None
+    ) -> TrackedProbe:
         trainer, state, feed, outputs = runtime.trainer, self._states[name], None, None
         faults = self._faults.named(f"probe {name!r}") if name else self._faults
         keys = Keys(self._log, self._options.metrics, name, partial(self._key_name, trainer))
@@ -345,9 +372,19 @@ class GeometryMonitor(GuardedCallback):
             faults=faults,
             outputs=outputs,
             watched=watchers.modes,
+            clock=clock,
+            overview_prefix=f"geometry{self._suffix}_overview/",
             wants_baseline=self._wants_baseline and main is None,
             main=main,
         )
+
+    def _training_check(self, main: TrackedProbe, runtime: TrainerRuntime) -> TrainingCheck | None:
+        """Only validation data are meant to be like the training data. A resumed run has had its check."""
+        is_validation = main.feed is not None and main.feed.data.split == "validation"
+        is_wanted = bool({"data_mismatch", "labels_uninformative"} - set(self._options.ignore))
+        if self._stage == "fit" and is_validation and is_wanted and not main.state.history:
+            return TrainingCheck(main, self._options, runtime.ranks)
+        return None
 
     def _begin(self, trainer: Trainer) -> None:
         runtime, watchers, moment = TrainerRuntime(trainer), Watchers(trainer), Moment.of(trainer)
@@ -359,15 +396,27 @@ class GeometryMonitor(GuardedCallback):
             if trainer.is_global_zero:
                 self._locate(trainer)
             self._dirpath = runtime.ranks.broadcast(self._dirpath)
-        tracked = [self._track(runtime, _MAIN, watchers, None)]
+        clock = Clock()
+        tracked = [self._track(runtime, _MAIN, watchers, clock, None)]
         for name, given in self._given.items():
             # Outside `fit`, the Trainer has only the data that it is evaluating.
             if name != _MAIN and (self._stage == "fit" or not isinstance(given, str)):
-                tracked.append(self._track(runtime, name, watchers, tracked[0]))
+                tracked.append(self._track(runtime, name, watchers, clock, tracked[0]))
         self._outputs_of = [(probe.outputs, probe.state) for probe in tracked if probe.outputs is not None]
         aligned = self._stage != "fit" or epochs_align(trainer, runtime.ranks)
         self._probes = Probes(
-            tracked, self._schedule, watchers, moment, runtime.ranks, self._faults, aligned, self._interrupted_step
+            tracked=tracked,
+            extras=self._extra_states,
+            schedule=self._schedule,
+            watchers=watchers,
+            moment=moment,
+            ranks=runtime.ranks,
+            faults=self._faults,
+            epochs_align=aligned,
+            interrupted_step=self._interrupted_step,
+            ignore=self._options.ignore,
+            clock=clock,
+            training_check=self._training_check(tracked[0], runtime),
         )
         self._interrupted_step = None
         # The module's own hook runs after ours, and may set what its step reads.

@@ -8,7 +8,11 @@ from lightning.pytorch import Trainer
 from lightning_geom._errors import Note
 from lightning_geom.callbacks.schedule import Moment, Schedule, Watchers, ends_epoch
 from lightning_geom.callbacks.tracked import TrackedProbe
+from lightning_geom.callbacks.training_check import TrainingCheck
 from lightning_geom.measurement.faults import Faults
+from lightning_geom.measurement.overview import Clock
+from lightning_geom.measurement.reviewing import update_findings
+from lightning_geom.measurement.state import State
 from lightning_geom.probing.ranks.group import Ranks
 
 _STANDS_STILL = (
@@ -22,6 +26,7 @@ class Probes:
     """The main probe comes first."""
 
     tracked: list[TrackedProbe]
+    extras: dict[str, State]
     schedule: Schedule
     watchers: Watchers
     moment: Moment
@@ -29,7 +34,11 @@ class Probes:
     faults: Faults
     epochs_align: bool  # Whether every rank's epochs end at the same steps.
     interrupted_step: int | None  # It was being measured when the resumed checkpoint was saved.
+    ignore: tuple[str, ...]
+    clock: Clock
+    training_check: TrainingCheck | None
     _has_begun: bool = False
+    _seen: tuple[int, ...] = ()
 
     def begin(self) -> None:
         if self._has_begun:
@@ -38,10 +47,28 @@ class Probes:
         for probe in self.tracked:
             if not probe.state.history or self.interrupted_step == self.moment.step:
                 probe.request(self.moment)
+        self._review()
+
+    def _review(self, has_checked: bool = False) -> None:
+        """Look for findings, if anything has been measured since the last time."""
+        seen, main = tuple(len(probe.state.history) for probe in self.tracked), self.tracked[0]
+        if seen == self._seen and not has_checked:
+            return
+        self._seen = seen
+        with self.clock.running():
+            new = update_findings(main.state, self.extras, self.ignore, self.faults)
+            with self.faults.on_all_ranks(self.ranks, "Reporting"):
+                if main.outputs is not None:
+                    main.outputs.findings(main.state, new, self.moment.logger_step)
+
+    def _check_training(self, is_last_chance: bool) -> bool:
+        return self.training_check is not None and self.training_check.tick(self.moment.step, is_last_chance)
 
     def offer(self, batch: Any, split: str) -> None:
         for probe in self.tracked:
             probe.offer(batch, split)
+        if split == "train" and self.training_check is not None:
+            self.training_check.offer(batch)
 
     def close(self, split: str | None) -> None:
         for probe in self.tracked:
@@ -50,18 +77,21 @@ class Probes:
     def catch_up(self) -> None:
         for probe in self.tracked:
             probe.catch_up()
+        self._review()
 
     def measure_now(self) -> None:
         """For whoever watches a key. A probe that is still being copied from training closes early."""
         self.close("train")
         for probe in self.tracked:
             probe.request(self.moment, may_wait=False)
+        self._review()
 
     def _tick(self, epoch_ends: bool, is_watched: bool) -> None:
         if epoch_ends:
             self.close("train")  # All the data has passed.
             if self.moment.step == 0:
                 self.faults.note([Note(_STANDS_STILL)])
+        has_checked = self._check_training(is_last_chance=epoch_ends)
         is_due = self.schedule.due(self.moment, epoch_ends)
         if is_watched:
             self.measure_now()
@@ -69,6 +99,7 @@ class Probes:
             for probe in self.tracked:
                 probe.request(self.moment, may_wait=False)
         self.catch_up()
+        self._review(has_checked)
 
     def after_batch(self, trainer: Trainer, batch_idx: int) -> None:
         """The epoch's measurement is taken here, ahead of validation and of any checkpoint of this step."""
@@ -92,6 +123,7 @@ class Probes:
     def finish(self) -> None:
         self.close(None)
         self.measure_now()
+        self._review(self._check_training(is_last_chance=True))
 
     def abandon(self) -> None:
         """After an exception: store and draw what there is, and measure nothing more."""

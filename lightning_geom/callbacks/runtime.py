@@ -33,6 +33,10 @@ class TrainerRuntime(ModuleRuntime):
     def device(self) -> torch.device:
         return self.trainer.strategy.root_device
 
+    def paused_parameters(self) -> set[int]:
+        groups = [group for optimizer in self.trainer.optimizers for group in optimizer.param_groups]
+        return {id(parameter) for group in groups if group.get("lr") == 0 for parameter in group["params"]}
+
     def transfer(self, batch: Any) -> Any:
         batch = internals.before_transfer(self.model, self.trainer.precision_plugin.convert_input(batch))
         return self.trainer.strategy.batch_to_device(batch, dataloader_idx=0)

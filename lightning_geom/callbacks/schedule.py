@@ -9,6 +9,7 @@ from lightning.pytorch import Trainer
 from lightning_geom.callbacks import internals
 from lightning_geom.measurement.keys import KEY_PREFIX
 from lightning_geom.measurement.options import check_count
+from lightning_geom.measurement.overview import OVERVIEW_PREFIX
 from lightning_geom.probing.ranks.group import Ranks
 
 
@@ -57,7 +58,7 @@ class Watchers:
         self.by_epoch = False
         for watcher in [*trainer.callbacks, *trainer.lr_scheduler_configs]:  # type: ignore[attr-defined]
             key = getattr(watcher, "monitor", None)
-            if isinstance(key, str) and key.startswith(KEY_PREFIX):
+            if isinstance(key, str) and key.startswith((KEY_PREFIX, OVERVIEW_PREFIX)):
                 self.modes[key] = getattr(getattr(watcher, "scheduler", watcher), "mode", "min")
                 if internals.checks_by_batch(watcher):
                     self._by_batch.append(watcher)

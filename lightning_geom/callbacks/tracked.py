@@ -15,10 +15,12 @@ from lightning_geom.callbacks.schedule import Moment
 from lightning_geom.measurement.faults import Faults
 from lightning_geom.measurement.keys import Keys
 from lightning_geom.measurement.options import Options
+from lightning_geom.measurement.overview import Clock
 from lightning_geom.measurement.snapshot import Snapshot
 from lightning_geom.measurement.state import State
 from lightning_geom.measurement.tracker import Tracker
 from lightning_geom.probing.layers.names import is_input_name
+from lightning_geom.probing.samples.batches import Batch
 from lightning_geom.probing.state.guard import unbuilt_modules
 from lightning_geom.probing.state.weights import Weights
 from lightning_geom.reporting.outputs import Outputs
@@ -41,6 +43,8 @@ class TrackedProbe:
         faults: Faults,
         outputs: Outputs | None,
         watched: dict[str, str],
+        clock: Clock,
+        overview_prefix: str,
         wants_baseline: bool = False,
         main: "TrackedProbe | None" = None,
     ) -> None:
@@ -48,6 +52,7 @@ class TrackedProbe:
         self.feed, self.state, self.outputs = feed, state, outputs
         self._title, self._runtime, self._options, self._keys, self._faults = title, runtime, options, keys, faults
         self._watched, self._wants_baseline, self._main = watched, wants_baseline, main
+        self._clock, self._overview_prefix = clock, overview_prefix
         self._tracker: Tracker | None = None
         self._is_described = False
         self._backlog = Backlog()
@@ -102,7 +107,13 @@ class TrackedProbe:
 
     def draw(self, moment: Moment) -> None:
         if self.outputs is not None:
-            self.outputs.overview(self.state, moment.logger_step)
+            with self._clock.running():
+                self.outputs.draw(self.state, moment.logger_step)
+
+    def check_training(self, batches: list[Batch], step: int) -> None:
+        if (tracker := self._open_tracker()) is not None:
+            with self._clock.running():
+                tracker._check_training(batches, step)
 
     def _open_tracker(self) -> Tracker | None:
         if self._tracker is None and self.feed is not None:
@@ -118,33 +129,36 @@ class TrackedProbe:
     def _measure(self, moment: Moment, weights: Weights | None) -> None:
         snapshot, tracker = None, self._open_tracker()
         if tracker is not None:
-            with self._on_all_ranks("Measuring"):
+            with self._clock.running(), self._on_all_ranks("Measuring"):
                 snapshot = tracker._record(moment.step, moment.epoch, weights)
         self._publish(snapshot)
         if tracker is None or snapshot is None:
             return
-        with self._on_all_ranks("Reporting"):
+        with self._clock.running(), self._on_all_ranks("Reporting"):
             if not self._is_described:
                 self._is_described = True
                 rank_zero_info(f"{self._title} measures\n{tracker}")
                 if complaint := self._keys.missing(snapshot):
                     self._faults.report(complaint)
             if self.outputs is not None:
-                self.outputs.measurement(self.state, moment.logger_step)
+                self.outputs.measurement(self.state, moment.logger_step, self._clock.share)
         if self._wants_baseline and self.state.baseline is None:
             self._wants_baseline = False
-            with self._on_all_ranks("Measuring the random baseline"):
+            with self._clock.running(), self._on_all_ranks("Measuring the random baseline"):
                 tracker._record_baseline()
                 if self.outputs is not None:
                     self.outputs.baseline(self.state, moment.logger_step)
+
+    def _scalars(self, snapshot: Snapshot) -> dict[str, float]:
+        return self._keys.scalars(snapshot, False) | self._keys.overview(snapshot, None, self._overview_prefix)
 
     def _publish(self, snapshot: Snapshot | None) -> None:
         """Set `callback_metrics` on every rank. After a failure, earlier values are withdrawn."""
         metrics = self._runtime.trainer.callback_metrics
         if snapshot is not None:
-            scalars = self._keys.scalars(snapshot, logged_only=False)
+            scalars = self._scalars(snapshot)
         else:
-            known = [key for last in self.state.history[-1:] for key in self._keys.scalars(last, logged_only=False)]
+            known = [key for last in self.state.history[-1:] for key in self._scalars(last)]
             scalars = dict.fromkeys(known + [key for key in self._watched if key not in metrics], math.nan)
         with torch.inference_mode(False):
             for key, value in scalars.items():

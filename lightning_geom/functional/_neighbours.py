@@ -1,7 +1,8 @@
 """Nearest neighbours by class: leave-one-out accuracy and the boundary score."""
 
 import math
-from typing import NamedTuple
+from collections import Counter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +28,12 @@ def neighbour_hits(cloud: PointCloud, classes: Classes) -> Tensor:
         share = row[same[row, column]].bincount(minlength=len(own)).double() / row.bincount(minlength=len(own))
         hits[own] = share.masked_fill_(~same.any(1), math.nan)
     return hits
+
+
+def chance_accuracy(classes: list[Any]) -> float:
+    """The mean of `neighbour_hits` for neighbours that are picked at random."""
+    sizes = [size for size in Counter(classes).values() if size > 1]
+    return sum(size * (size - 1) for size in sizes) / (sum(sizes) * (len(classes) - 1)) if sizes else math.nan
 
 
 class Hardness(NamedTuple):

@@ -20,6 +20,12 @@ class GramOnly:
         return len(self.gram)
 
 
+def rows_with(gram: Tensor) -> Tensor:
+    """Rows that have this Gram matrix."""
+    values, vectors = torch.linalg.eigh(gram)
+    return (vectors * values.clamp(min=0).sqrt()).float()
+
+
 def _gram_product(a: PointCloud | GramOnly, b: PointCloud | GramOnly) -> Tensor:
     """Frobenius product of two centred Gram matrices."""
     if isinstance(a, GramOnly) or isinstance(b, GramOnly) or a.dense:

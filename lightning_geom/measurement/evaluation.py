@@ -12,7 +12,10 @@ from lightning_geom._errors import Note, is_out_of_memory
 from lightning_geom.functional._arithmetic import full_precision
 from lightning_geom.functional._cloud import PointCloud
 from lightning_geom.functional._labels import label_codes
+from lightning_geom.functional._map import map_stride, point_map
+from lightning_geom.functional._neighbours import chance_accuracy
 from lightning_geom.functional._quantities import Geometry, Samples
+from lightning_geom.functional._spectrum import rows_with
 from lightning_geom.functional._statistics import Results, histogram
 from lightning_geom.functional._units import Units
 from lightning_geom.measurement.faults import Faults
@@ -21,6 +24,7 @@ from lightning_geom.measurement.snapshot import Histogram, Snapshot
 from lightning_geom.measurement.start import pack_start, unpack_start
 from lightning_geom.metrics._registry import LayerView, Quantities
 from lightning_geom.probing.layers.capture import Captured
+from lightning_geom.probing.layers.moments import ENTRANCE
 from lightning_geom.probing.layers.plan import Plan
 from lightning_geom.probing.layers.sketch import Sketch
 from lightning_geom.probing.layers.taps import Tap
@@ -32,6 +36,8 @@ class Shared:
     """What measurements of one probe have in common, and need not compute again."""
 
     samples: Samples
+    chance: float
+    colours: list[Any]
     inputs: dict[str, Geometry] = field(default_factory=dict)
 
     @classmethod
@@ -41,7 +47,9 @@ class Shared:
             # Strings become 0, 1, 2, ... for users' quantities.
             numbers = {name: number for number, name in enumerate(sorted(set(classes)))}
             codes = label_codes([numbers[c] if isinstance(c, str) else c for c in classes], rows)
-        return cls(Samples(len(rows), codes, rows.device, seed, targets))
+        colours = [str(name) for name in classes or ()] or ([] if targets is None else targets[:, 0].tolist())
+        samples = Samples(len(rows), codes, rows.device, seed, targets)
+        return cls(samples, chance_accuracy(classes or []), colours[:: map_stride(len(rows))])
 
 
 @dataclass(frozen=True)
@@ -136,6 +144,7 @@ def evaluate(
     shared: Shared,
     starts: dict[str, Tensor] | None,
     faults: Faults,
+    draws_maps: bool,
 ) -> tuple[Snapshot, list[Note]]:
     """Consumes the rows, so that each layer's memory is freed once nothing is compared with it.
 
@@ -145,6 +154,9 @@ def evaluate(
     sketch, compared = options.sketch(), references(taps, options.reference)
     partners = {} if plan.pairs is None else {plan.pairs[1]: plan.pairs[0]}
     snapshot = Snapshot(samples=shared.samples.count, features_layer=plan.features, points=options.points)
+    snapshot.chance, snapshot.colours = shared.chance, shared.colours
+    snapshot.inputs = {name: captured.moments[name] for name in plan.fixed_inputs if name in captured.moments}
+    snapshot.entrances = {n.removeprefix(ENTRANCE): m for n, m in captured.moments.items() if n not in snapshot.inputs}
     snapshot.inner = [tap.name for tap in taps if tap.is_inner]
     snapshot.sketched = [tap.name for tap in taps if sketch is not None and tap.width > sketch.width]
     snapshot.references = {name: tap.name for name, tap in compared.items()}
@@ -164,6 +176,8 @@ def evaluate(
             broken.append(tap.name)
         elif cloud.radius == 0:
             dead.append(tap.name)
+        if draws_maps and cloud.finite:
+            snapshot.maps[tap.name] = point_map(layer.sketched).cpu().numpy()
         if starts is not None and options.needs("start"):
             if tap.name not in starts:
                 starts[tap.name] = pack_start(cloud)
@@ -183,3 +197,15 @@ def evaluate(
             Note(f"Dead layer: every sample has the same output at {', '.join(dead)}, so ratios are NaN", True)
         )
     return snapshot, notes
+
+
+@full_precision()
+def start_maps(starts: dict[str, Tensor], shared: Shared) -> dict[str, Any]:
+    """A checkpoint holds no maps, but its starts give them again."""
+    clouds = {name: unpack_start(start, shared.samples.device) for name, start in starts.items()}
+    usable = {name: cloud for name, cloud in clouds.items() if cloud.spreads.isfinite().all()}
+    rows = {
+        name: cloud if isinstance(cloud, PointCloud) else PointCloud(rows_with(cloud.gram))
+        for name, cloud in usable.items()
+    }
+    return {name: point_map(Geometry(cloud, shared.samples)).cpu().numpy() for name, cloud in rows.items()}

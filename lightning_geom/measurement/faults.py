@@ -19,21 +19,24 @@ class Faults:
         self._owner, self._raises, self._advice = owner, raises, advice
         self.is_rank_zero = True
         self._warned: set[str] = set()
+        self.warnings: list[str] = []  # For the report.
 
     def named(self, owner: str) -> "Faults":
         """The same policy, for another probe."""
         other = Faults(f"{self._owner}, {owner}", self._raises, self._advice)
-        other.is_rank_zero = self.is_rank_zero
+        other.is_rank_zero, other.warnings = self.is_rank_zero, self.warnings
         return other
 
     def forget(self) -> None:
         self._warned.clear()
+        self.warnings.clear()
 
     def _warn(self, what: str, cause: str, advice: str) -> None:
         kind = what.partition(":")[0] + re.sub(r"[\d.]+", "", cause)[:40]
         if self.is_rank_zero and kind not in self._warned:
             self._warned.add(kind)
             text = ": ".join(filter(None, (self._owner, what, cause))).rstrip(".")
+            self.warnings.append(f"{text}.")
             warnings.warn(f"{text}. {advice}".strip(), GeometryWarning, stacklevel=3)
 
     def report(self, what: str, error: Exception | None = None) -> None:

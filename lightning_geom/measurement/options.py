@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from lightning_geom._errors import ProbeError, unknown
+from lightning_geom.findings.review import checked_kinds
 from lightning_geom.metrics._registry import Quantities
 from lightning_geom.metrics._resolve import resolve_metrics
 from lightning_geom.probing.layers.calling import ForwardFn
@@ -89,6 +90,7 @@ class Options:
     max_features: int | None = MAX_FEATURES
     max_memory_gib: float = MAX_MEMORY_GIB
     seed: int = 0
+    ignore: tuple[str, ...] = ()
     exact_layers: bool = False  # Each name in `layers` means one call, as in a snapshot.
     first_only: bool = False  # Only the first of the layers is read, and no input.
 
@@ -98,6 +100,7 @@ class Options:
         given = {each.name: arguments[each.name] for each in fields(cls) if each.name in arguments}
         given["layers"] = _selectors(given.get("layers"))
         given["pairs"] = _pair(given.get("pairs"))
+        given["ignore"] = checked_kinds(given.get("ignore"))
         if "metrics" in given:
             given["metrics"] = resolve_metrics(given["metrics"])
         return cls(**given)

@@ -1,10 +1,9 @@
 """What changes when a run continues with other options."""
 
-from lightning_geom._errors import Note
+from lightning_geom._errors import Note, listed
 from lightning_geom.measurement.options import Options
 from lightning_geom.measurement.snapshot import Snapshot
 from lightning_geom.metrics._registry import REGISTRY
-from lightning_geom.probing.layers.checks import listed
 
 _EFFECTS = {
     "reference": "the ratios, differences, distortions and `scale` change",

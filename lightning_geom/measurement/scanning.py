@@ -84,9 +84,9 @@ def check_scan(setup: ScanSetup) -> None:
 
 def scan(setup: ScanSetup) -> Scan:
     (source, tracker), ranks = setup.tracker(), setup.runtime.ranks
-    captured, prepared, labels = tracker._capture(setup.options.sketch())
-    (tap,), size = prepared.plan.taps, prepared.probe.size
-    if labels.classes is None:
+    captured, prepared = tracker._capture(setup.options.sketch()), tracker._prepare()
+    (tap,), size, labels = prepared.plan.taps, prepared.probe.size, prepared.labels
+    if labels is None or labels.classes is None:
         raise ProbeError(_NO_LABELS)
 
     with full_precision():

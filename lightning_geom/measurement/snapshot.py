@@ -1,5 +1,6 @@
 """The result of one measurement."""
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -32,6 +33,14 @@ class Snapshot:
         references: By layer, the layer or input that it is compared with.
         inner: The layers that lie inside a block whose output is measured too.
         points: What the rows were: `"samples"` or `"tokens"`.
+        split: `"train"`, `"validation"` or `"test"`, if the probe is such data of a Trainer.
+        chance: The `knn_accuracy` of random neighbours, or NaN without classes.
+        still: The modules whose trainable weights have not changed since the first measurement.
+        moved: How many modules' weights have.
+        inputs: In the first snapshot, by input that no weights touch: its entries' `mean`, `std` and `largest` size.
+        entrances: The same for what the first weights get of those, by the module that has these weights.
+        maps: In the first and the latest snapshot, by layer: rows of (x, y, whether it is a boundary point).
+        colours: The class or the first target of each of those rows.
     """
 
     step: int = 0
@@ -47,6 +56,14 @@ class Snapshot:
     references: dict[str, str] = field(default_factory=dict)
     inner: list[str] = field(default_factory=list)
     points: str = "samples"
+    split: str = ""
+    chance: float = math.nan
+    still: list[str] = field(default_factory=list)
+    moved: int = 0
+    inputs: dict[str, dict[str, float]] = field(default_factory=dict)
+    entrances: dict[str, dict[str, float]] = field(default_factory=dict)
+    maps: dict[str, NDArray[np.float32]] = field(default_factory=dict)
+    colours: list[str] | list[float] = field(default_factory=list)
 
     def __repr__(self) -> str:
         return f"Snapshot(step={self.step}, epoch={self.epoch}, samples={self.samples}, layers={list(self.scalars)})"

@@ -3,13 +3,14 @@
 import gzip
 import json
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_geom.measurement.encoding import decode, encode
+from lightning_geom.findings.finding import Finding
+from lightning_geom.measurement.encoding import decode, decode_findings, encode
 from lightning_geom.measurement.sealing import seal, unseal
 from lightning_geom.measurement.snapshot import Snapshot
 from lightning_geom.probing.samples.batches import Batch
@@ -49,6 +50,12 @@ class State:
     settings: dict[str, str] = field(default_factory=dict)  # Those under which the history was measured.
     copied: list[Batch] = field(default_factory=list)  # A probe from a stream, which cannot be drawn again.
     folder: str = ""  # Where that is kept.
+    findings: list[Finding] = field(default_factory=list)
+    reviewed: int = 0  # The step from which measurements may still change the findings.
+    warnings: list[str] = field(default_factory=list)  # The monitor's own.
+    description: str = ""  # What was measured.
+    training: Snapshot | None = None  # The inputs of the first training batches.
+    unmoved: dict[str, int] | None = None  # By module, the checksum of weights that are still as they started.
     probe: Probe | None = None  # Once drawn. It is never saved.
     _key: bytes | None = None
     _sealed: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -95,6 +102,12 @@ class State:
             "probe_identity": self.probe_identity,
             "settings": dict(self.settings),
             "folder": self.folder,
+            "findings": [asdict(finding) for finding in self.findings],
+            "reviewed": self.reviewed,
+            "warnings": list(self.warnings),
+            "description": self.description,
+            "training": _bytes_tensor(_compress(self.training, True) if self.training else b""),
+            "unmoved": self.unmoved and dict(self.unmoved),
             "copied": [[batch.data, batch.count] for batch in self.copied] if complete and self.can_save_copies else [],
         }
 
@@ -113,6 +126,12 @@ class State:
             _sealed=dict(state.get("sealed_start", {})),
             settings=dict(state.get("settings", {})),
             folder=state.get("folder", ""),
+            findings=decode_findings(state.get("findings", [])),
+            reviewed=state.get("reviewed", 0),
+            warnings=list(state.get("warnings", [])),
+            description=state.get("description", ""),
+            training=next(iter(_snapshots(state["training"])), None) if "training" in state else None,
+            unmoved=state.get("unmoved") and dict(state["unmoved"]),
             probe_identity=state["probe_identity"],
             copied=[Batch(data, count, transferred=True) for data, count in state["copied"]],
         )

@@ -2,64 +2,48 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from lightning_geom._errors import Note
+from lightning_geom.findings.finding import Finding
 from lightning_geom.measurement import options as defaults
-from lightning_geom.measurement.data import Data, drawn_from
-from lightning_geom.measurement.evaluation import Shared, evaluate
+from lightning_geom.measurement.data import Data, drawn_from, on_first_rank
+from lightning_geom.measurement.evaluation import start_maps
 from lightning_geom.measurement.faults import Faults
 from lightning_geom.measurement.keys import Keys
 from lightning_geom.measurement.memory import check_memory
 from lightning_geom.measurement.options import Layers, Options, check_count, reject_unknown
+from lightning_geom.measurement.overview import Clock
 from lightning_geom.measurement.planning import plan_measurement
+from lightning_geom.measurement.prepared import Prepared
 from lightning_geom.measurement.resuming import changed_curves, settings_of
+from lightning_geom.measurement.reviewing import update_findings
 from lightning_geom.measurement.sealing import probe_key
 from lightning_geom.measurement.snapshot import Snapshot
 from lightning_geom.measurement.state import State
 from lightning_geom.measurement.wrappers import is_first_process, loop_runtime
 from lightning_geom.metrics._resolve import Metrics
-from lightning_geom.probing.layers.batch_norm import estimate_statistics, fresh_layers
+from lightning_geom.probing.layers.batch_norm import fresh_layers
 from lightning_geom.probing.layers.calling import ForwardFn
-from lightning_geom.probing.layers.capture import Captured, Pass, capture, draw_points, own_batches
+from lightning_geom.probing.layers.capture import Captured
 from lightning_geom.probing.layers.masks import MaskFn
-from lightning_geom.probing.layers.plan import Plan
-from lightning_geom.probing.layers.points import Points, TokenPoints
+from lightning_geom.probing.layers.names import layer_modules
 from lightning_geom.probing.layers.pooling import Pooling
 from lightning_geom.probing.layers.sketch import Sketch
 from lightning_geom.probing.runtime import Runtime
-from lightning_geom.probing.samples.labels import Columns, LabelChoice, LabelFn, choose_labels, token_labels
+from lightning_geom.probing.samples.batches import Batch
+from lightning_geom.probing.samples.labels import LabelFn
 from lightning_geom.probing.samples.probe import Probe
 from lightning_geom.probing.samples.sources import check_data
-from lightning_geom.probing.state.randomness import kept_randomness
+from lightning_geom.probing.state.movement import checksums, is_trainable
 from lightning_geom.probing.state.weights import Weights, init_gaussian, load_weights
 
 if TYPE_CHECKING:
     from lightning_geom.reporting.outputs import Claim, Outputs
-
-
-@dataclass
-class _Prepared:
-    """A probe with the plan for it. The labels and the shared geometry come with the first pass."""
-
-    probe: Probe
-    plan: Plan
-    points: Points | None = None
-    labels: LabelChoice | None = None
-    shared: Shared | None = None
-
-    def choose_labels(self, columns: list[Columns]) -> LabelChoice:
-        tokens, points = self.plan.tokens, self.points
-        if tokens is None or not isinstance(points, TokenPoints):
-            return choose_labels(columns, self.plan.label_use, self.probe.size)
-        if tokens.labels is not None and points.labels is not None:
-            return token_labels(tokens.labels.origin, points.labels)
-        return choose_labels(columns or [{}], self.plan.label_use, self.probe.size).of_tokens(points.owners)
 
 
 def check_module(model: Any) -> None:
@@ -113,6 +97,7 @@ class Tracker:
         random_baseline: bool = False,
         dirpath: str | PathLike[str] | None = None,
         report: bool = True,
+        ignore: Iterable[str] | None = None,
         seed: int = 0,
         **unknown: Any,
     ) -> None:
@@ -129,12 +114,12 @@ class Tracker:
 
     def _attach(self, runtime: Runtime, data: Data, options: Options, state: State, faults: Faults) -> None:
         self._runtime, self._data, self._options, self._state, self._faults = runtime, data, options, state, faults
-        self._prepared: _Prepared | None = None
+        self._prepared: Prepared | None = None
         self._wants_baseline = self._wants_report = False
         self._dirpath = None
         self._outputs: Outputs | None = None
         self._claim: Claim | None = None
-        self._is_unlocked = False
+        self._is_unlocked, self._clock = False, Clock()
         self._sketch = options.pass_sketch()
 
     @classmethod
@@ -148,6 +133,11 @@ class Tracker:
     def history(self) -> list[Snapshot]:
         """The snapshots, in step order."""
         return self._state.history
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What has looked wrong with the model so far."""
+        return self._state.findings
 
     @property
     def baseline(self) -> Snapshot | None:
@@ -170,29 +160,33 @@ class Tracker:
         check_count("step", step, 0)
         if step <= last:
             raise ValueError(f"`step` must grow, but got {step} after {last}. For another run, make a new Tracker.")
-        outputs = self._open_outputs()
-        snapshot = self._record(step, int(epoch))
-        if self._wants_baseline and self.baseline is None:
-            self._record_baseline()
-        if outputs is not None:
-            outputs.measurement(self._state)
+        with self._clock.running():
+            outputs = self._open_outputs()
+            snapshot = self._record(step, int(epoch))
+            if self._wants_baseline and self.baseline is None:
+                self._record_baseline()
+            new = update_findings(self._state, {}, self._options.ignore, self._faults)
+            if outputs is not None:
+                outputs.findings(self._state, new)
         return snapshot
 
     def capture(self) -> dict[str, Tensor]:
         """Each layer's N x D rows for the current weights: pooled, and sketched if wider than `max_features`."""
-        return self._capture(self._options.sketch())[0].rows
+        return self._capture(self._options.sketch()).rows
 
     def scalars(self, log: str | Iterable[str] = "default") -> dict[str, float]:
         """The latest snapshot under the callback's keys, for a logger. `log` is that of `GeometryMonitor`."""
         keys = Keys(log, self._options.metrics)
-        return keys.scalars(self.history[-1], logged_only=True) if self.history else {}
+        if not self.history:
+            return {}
+        return keys.scalars(self.history[-1], logged_only=True) | keys.overview(self.history[-1], self._clock.share)
 
     def write_report(self) -> None:
         """Bring `report.html` up to date, as at the end of training."""
         if self._dirpath is None:
             raise ValueError("This Tracker has no `dirpath`. Use `reporting.write_report(tracker, path=...)`.")
         if (outputs := self._open_outputs()) is not None:
-            outputs.overview(self._state, force=True)
+            outputs.draw(self._state, force=True)
 
     def state_dict(self) -> dict[str, Any]:
         """The history and the start, as builtins and tensors."""
@@ -204,62 +198,41 @@ class Tracker:
         self._outputs, self._is_unlocked = None, False
 
     def __str__(self) -> str:
-        prepared = self._prepared
-        if prepared is None or prepared.labels is None or prepared.points is None:
-            return "A Tracker that has not run its model yet"
-        summary = prepared.plan.summary
-        tokens = "" if prepared.plan.tokens is None else f"{prepared.points.count} tokens of "
-        lines = {
-            "data": f"{tokens}{prepared.probe.size} samples from {self._data.origin}",
-            "model": summary["call"],
-            "layers": summary["layers"],
-            "pooling": summary["pooling"],
-            "reference": f"{self._options.reference} ({summary['inputs']})",
-            "labels": prepared.labels.description,
-            "pairs": " with ".join(prepared.plan.pairs or ()),
-            "hint": summary["hint"],
-        }
-        return "\n".join(f"  {name + ':':<11}{text}" for name, text in lines.items() if text)
+        description = self._prepared and self._prepared.describe(self._data.origin)
+        return description or "A Tracker that has not run its model yet"
+
+    def _run_states(self) -> tuple[State, dict[str, State]]:
+        return self._state, {}
 
     def _open_outputs(self) -> "Outputs | None":
         if self._outputs is None and self._dirpath is not None and is_first_process():
             from lightning_geom.reporting.outputs import Outputs, claim_folder  # It loads matplotlib.
 
             faults = Faults("Tracker", "nothing")  # A full disk must not end the user's loop.
+            faults.warnings = self._faults.warnings
             self._claim = claim_folder(self._dirpath, faults)
             folder = self._claim.folder
             name = folder.parent.name if folder.name == "geometry" else folder.name
             self._outputs = Outputs(name, folder, self._state, self._wants_report, faults, draws_first=True)
         return self._outputs
 
-    def _prepare(self) -> _Prepared:
+    def _prepare(self) -> Prepared:
         if self._prepared is None:
             self._state.probe = self._state.probe or self._data.draw("even", None)
-            prepared = _Prepared(*plan_measurement(self._runtime, self._state.probe, self._data, self._options))
-            self._state.probe = prepared.probe
-            self._faults.note(prepared.plan.notes)
-            prepared.probe.scatter(self._runtime.ranks, own_batches(self._runtime, prepared.plan, prepared.probe))
-            self._prepared = prepared
+            self._state.probe, plan = plan_measurement(self._runtime, self._state.probe, self._data, self._options)
+            self._faults.note(plan.notes)
+            self._prepared = Prepared(self._runtime, self._options, self._state.probe, plan)
         return self._prepared
 
-    def _capture(
-        self, sketch: Sketch | None, reads_units: bool = False, is_baseline: bool = False
-    ) -> tuple[Captured, _Prepared, LabelChoice]:
-        prepared, options, runtime = self._prepare(), self._options, self._runtime
-        plan, probe, label_fn, seed = prepared.plan, prepared.probe, options.label_fn, options.seed
+    def _capture(self, sketch: Sketch | None, is_baseline: bool = False, **reads: bool) -> Captured:
+        prepared = self._prepare()
         # After a failure the model may have changed shape, so the next measurement plans anew.
         self._prepared = None
-        prepared.points = prepared.points or draw_points(runtime, plan, probe, options.probe_size, label_fn, seed)
-        fresh = [] if options.first_only else fresh_layers(runtime.model, not self.history, is_baseline)
-        statistics = estimate_statistics(runtime, plan, probe, fresh, seed)
-        reads_labels = prepared.labels is None and (plan.tokens is None or plan.tokens.uses_sample_labels)
-        wanted = Pass(prepared.points, sketch, label_fn, reads_labels, reads_units, statistics, seed)
-        captured = capture(runtime, plan, probe, wanted)
+        fresh = [] if self._options.first_only else fresh_layers(self._runtime.model, not self.history, is_baseline)
+        captured, notes = prepared.capture(sketch, fresh, **reads)
         self._prepared = prepared
-        if prepared.labels is None:
-            prepared.labels = prepared.choose_labels(captured.columns)
-            self._faults.note(prepared.labels.notes)
-        return captured, prepared, prepared.labels
+        self._faults.note(notes)
+        return captured
 
     def _check_memory(self, copies_of_weights: int = 0) -> None:
         prepared = self._prepare()
@@ -281,21 +254,38 @@ class Tracker:
             )
 
     def _snapshot(self, starts: dict[str, Tensor] | None, is_baseline: bool = False) -> Snapshot:
-        """All ranks run the model on their share of the probe, and the first computes the geometry for all."""
-        ranks, options = self._runtime.ranks, self._options
         self._check_memory()
-        captured, prepared, labels = self._capture(self._sketch, options.needs("units"), is_baseline)
-        snapshot = Snapshot()
-        notes: list[Note] = []
-        with ranks.together():
-            if ranks.rank == 0:
-                prepared.shared = prepared.shared or Shared.of(next(iter(captured.rows.values())), labels, options.seed)
-                with kept_randomness(self._runtime.device):  # A user's quantity may draw random numbers.
-                    snapshot, notes = evaluate(captured, prepared.plan, options, prepared.shared, starts, self._faults)
-            snapshot, notes = ranks.broadcast((snapshot, notes))
+        reads = {"reads_units": self._options.needs("units"), "reads_moments": not self.history}
+        captured = self._capture(self._sketch, is_baseline, **reads)
+        snapshot, notes = self._prepare().evaluate(captured, starts, self._faults, draws_maps=not is_baseline)
         # A random network may well die, which says nothing about the user's.
         self._faults.note([] if is_baseline else notes)
+        snapshot.split = self._data.split or ""
         return snapshot
+
+    def _note_movement(self, snapshot: Snapshot) -> None:
+        """Only weights that have not moved yet are looked at, so this soon costs nothing."""
+        runtime, state, trained = self._runtime, self._state, self._prepare().plan.trained
+        modules = layer_modules(runtime.model)
+        watched = {name: modules[name] for name in trained if state.unmoved is None or name in state.unmoved}
+        with runtime.ranks.together():
+            now = checksums(watched, runtime.ranks, runtime.sharded)
+            start = now if state.unmoved is None else state.unmoved
+            state.unmoved = {name: total for name, total in now.items() if start[name] == total}
+            paused = runtime.paused_parameters()
+            snapshot.still = runtime.ranks.broadcast([n for n in state.unmoved if is_trainable(modules[n], paused)])
+        snapshot.moved = (self.history[-1].moved if self.history else 0) + len(now) - len(state.unmoved)
+
+    def _check_training(self, batches: list[Batch], step: int) -> None:
+        """Read the inputs of these batches, which the first rank has, in the way that the probe's are read."""
+        ranks, size = self._runtime.ranks, self._options.probe_size
+        probe = on_first_rank(ranks, lambda: Probe.of(batches, size, "the first training batches"))
+        with ranks.together():
+            prepared = self._prepare().inputs_of(probe)
+            captured, _ = prepared.capture(self._options.sketch(), [], reads_moments=True)
+            snapshot, _ = prepared.evaluate(captured, None, Faults(), draws_maps=False)
+        snapshot.step, snapshot.split = step, "train"
+        self._state.training = snapshot
 
     def _record(self, step: int, epoch: int, weights: Weights | None = None) -> Snapshot:
         """Add a snapshot to the history: of the current weights, or of a copy of earlier ones."""
@@ -308,11 +298,18 @@ class Tracker:
                 self._check_memory(copies_of_weights=2)
                 stack.enter_context(self._runtime.scratch_weights())
                 load_weights(self._runtime.model, weights)
+            earlier_starts = dict(state.start)
             snapshot = self._snapshot(state.start)
+            self._note_movement(snapshot)
         snapshot.step, snapshot.epoch = step, epoch
         if is_first_of_this_run and state.history:
             self._faults.note(changed_curves(state.history[-1], snapshot, state.settings, settings))
-        state.settings = settings
+        if is_first_of_this_run and state.history and (shared := self._prepare().shared) is not None:
+            state.history[0].maps = state.history[0].maps or start_maps(earlier_starts, shared)
+            state.history[0].colours = snapshot.colours
+        if len(state.history) > 1:
+            state.history[-1].maps, state.history[-1].colours = {}, []
+        state.settings, state.description = settings, str(self)
         state.history.append(snapshot)
         return snapshot
 

@@ -135,7 +135,9 @@ def register_quantity(
         title = function.__name__
         for name in names:
             # A notebook's cell may run twice.
-            if name in ("default", "all") or (name in REGISTRY and not _is_redefined(REGISTRY[name], function)):
+            if name in ("default", "all", "overview") or (
+                name in REGISTRY and not _is_redefined(REGISTRY[name], function)
+            ):
                 raise ValueError(f"The name {name!r} is taken. Choose another.")
         shown = names if logged is None else tuple(logged)
         REGISTRY.update(

@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
 from lightning_geom import metrics
 from lightning_geom._errors import is_out_of_memory, unknown
+from lightning_geom.functional._spectrum import rows_with
 from lightning_geom.metrics._base import GeometryMetric
 from lightning_geom.metrics._registry import REGISTRY, LayerView, Quantities
 
@@ -25,11 +25,6 @@ def _snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
 
 
-def _rows_with(gram: Tensor) -> Tensor:
-    values, vectors = torch.linalg.eigh(gram)
-    return (vectors * values.clamp(min=0).sqrt()).float()
-
-
 def _run_metric(template: Metric, needs: tuple[str, ...], layer: LayerView) -> Mapping[str, Any]:
     other = layer.partner if "partner" in needs else layer.reference
     rows, reference = layer.rows, None if other is None else other.rows
@@ -37,7 +32,7 @@ def _run_metric(template: Metric, needs: tuple[str, ...], layer: LayerView) -> M
     if "start" in needs:
         if layer.start_gram is None:
             return {}
-        reference = _rows_with(layer.start_gram)
+        reference = rows_with(layer.start_gram)
     metric = template.clone().to(rows.device)
     metric.reset()
     # All rows are here already, and the other ranks are not listening.

@@ -69,6 +69,10 @@ class Runtime:
         dtype, device = dtypes.pop() if len(dtypes) == 1 else None, self.device
         return map_tensors(batch, lambda t: t.to(device, dtype if t.is_floating_point() else None))
 
+    def paused_parameters(self) -> set[int]:
+        """The `id` of each parameter that is known to have a learning rate of 0 at present."""
+        return set()
+
     def evaluating(self) -> AbstractContextManager[Any]:
         """The framework's part of evaluation mode. It may change the model's attributes, which are restored."""
         return nullcontext()

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from lightning_geom.measurement.snapshot import Snapshot
+from lightning_geom.reporting.names import short_names
 from lightning_geom.reporting.stored import Run
 from lightning_geom.reporting.tables import stages
 
@@ -114,7 +115,8 @@ def control_key() -> Line2D:
 
 def layer_ticks(layers: list[str]) -> tuple[range, list[str]]:
     positions = range(0, len(layers), math.ceil(len(layers) / _MAX_TICKS))
-    return positions, [plain(layers[position]) for position in positions]
+    short = short_names(layers, _MAX_NAME)
+    return positions, [plain(short[layers[position]], 2 * _MAX_NAME) for position in positions]
 
 
 def name_room(layers: list[str]) -> float:

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogFormatter
 
+from lightning_geom.findings.readings import value
 from lightning_geom.reporting.canvas import (
     CONTROL,
     INNER,
@@ -21,7 +22,7 @@ from lightning_geom.reporting.canvas import (
     plain,
 )
 from lightning_geom.reporting.stored import Run
-from lightning_geom.reporting.tables import axis_label, layers_of, series, shown_quantities, value
+from lightning_geom.reporting.tables import axis_label, layers_of, series, shown_quantities
 
 _MAX_COLUMNS = 200
 

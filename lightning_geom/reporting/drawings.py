@@ -1,19 +1,15 @@
-"""The figures of a report, each with a sentence on how to read it."""
+"""Still figures for loggers, notebooks and papers, each with a sentence on how to read it."""
 
-from dataclasses import dataclass, replace
-from os import PathLike
+from dataclasses import dataclass
 from typing import Any
 
 import matplotlib as mpl
 from matplotlib.figure import Figure
 
-from lightning_geom._errors import unknown
-from lightning_geom.measurement.snapshot import Snapshot
 from lightning_geom.reporting import depth_figures, pair_figures
 from lightning_geom.reporting.canvas import STYLE
-from lightning_geom.reporting.locations import RemotePath
-from lightning_geom.reporting.stored import Run, load_runs
-from lightning_geom.reporting.tables import layers_of
+from lightning_geom.reporting.stored import Run
+from lightning_geom.reporting.tables import as_runs, check_layer
 
 _CAPTIONS = {
     "depth_profiles": (
@@ -63,27 +59,9 @@ class Drawing:
     figure: Figure
 
 
-def as_runs(sources: tuple[Any, ...]) -> list[Run]:
-    if not sources:
-        raise TypeError("Give at least one run: a folder, a `Run`, a `GeometryMonitor`, a `Tracker` or a `Snapshot`.")
-    runs = []
-    for source in sources:
-        if isinstance(source, str | PathLike | RemotePath):
-            runs += load_runs(source)
-        elif isinstance(source, Snapshot):
-            runs.append(Run("snapshot", [source]))
-        else:
-            runs.append(source if isinstance(source, Run) else Run("run", source.history, source.baseline))
-    names = [run.name for run in runs]
-    return [
-        replace(run, name=f"{run.name} #{k}") if names.count(run.name) > 1 else run for k, run in enumerate(runs, 1)
-    ]
-
-
 def draw_figures(runs: list[Run], layer: str | None = None) -> list[Drawing]:
     runs = [run for run in runs if run.history]
-    if layer is not None and layer not in layers_of(runs):
-        raise ValueError(unknown("layer", layer, layers_of(runs)))
+    check_layer(runs, layer)
     if not runs:
         return []
     with mpl.rc_context(STYLE):
@@ -108,7 +86,7 @@ def draw_figures(runs: list[Run], layer: str | None = None) -> list[Drawing]:
 
 
 def figures(*runs: Any, layer: str | None = None) -> dict[str, Figure]:
-    """The report's figures by name, for one run or several overlaid.
+    """Matplotlib figures by name, for one run or several overlaid.
 
     A run is a stored run's or a sweep's folder, a `Run`, a `GeometryMonitor`, a `Tracker` or a single `Snapshot`.
     The histograms show `layer`, by default the features that the head reads. Empty figures are absent.

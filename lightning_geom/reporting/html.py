@@ -1,30 +1,55 @@
 """The self-contained HTML report."""
 
-import base64
 import math
+from dataclasses import replace
 from importlib.resources import files
 from os import PathLike
 from typing import Any
 
 import jinja2
+from plotly.offline import get_plotlyjs
 
-from lightning_geom.reporting.canvas import render
-from lightning_geom.reporting.drawings import Drawing, as_runs, draw_figures
 from lightning_geom.reporting.files import replace_file
-from lightning_geom.reporting.locations import Location, RemotePath, locate
+from lightning_geom.reporting.locations import RemotePath, locate
+from lightning_geom.reporting.page_data import page_data
 from lightning_geom.reporting.stored import Run
-from lightning_geom.reporting.tables import layer_table
+from lightning_geom.reporting.tables import as_runs, check_layer, layer_table
 
 
-def write_page(path: Location, runs: list[Run], drawn: list[Drawing]) -> None:
+def _with_probes(runs: list[Run]) -> list[Run]:
+    """Each run, and then its further probes, unless those were given as runs of their own."""
+    found, folders = [], {run.folder for run in runs if run.folder}
+    for run in runs:
+        probes = [probe for probe in run.probes.values() if probe.folder not in folders]
+        prefix = f"{run.name}, probe " if len(runs) > 1 else "probe "
+        found += [run, *(replace(probe, name=prefix + probe.name) for probe in probes)]
+    return [run for run in found if run.history]
+
+
+def _description(run: Run) -> list[list[str]]:
+    return [[part.strip() for part in line.split(":", 1)] for line in run.description.splitlines() if ":" in line]
+
+
+def render_page(runs: list[Run], layer: str | None = None) -> str:
+    check_layer(runs, layer)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters["svg"] = lambda figure: base64.b64encode(render(figure, "svg")).decode()
     environment.filters["number"] = lambda value: "n/a" if math.isnan(value) else f"{value:.3g}"
-    template = environment.from_string(files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8"))
-    replace_file(path, template.render(runs=runs, drawings=drawn, layer_table=layer_table))
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    template, style, script = (
+        files(__package__).joinpath(f"report.{kind}").read_text(encoding="utf-8")
+        for kind in ("html.jinja", "css", "js")
+    )
+    series = _with_probes(runs)
+    return environment.from_string(template).render(
+        runs=runs,
+        data=page_data(series, layer) if series else None,
+        layer_table=layer_table,
+        description=_description,
+        style=style,
+        scripts=[get_plotlyjs(), script],
+    )
 
 
 def write_report(*runs: Any, path: str | PathLike[str] | RemotePath, layer: str | None = None) -> None:
     """Write the report of one run, or of several overlaid, to `path`. Arguments are those of `figures`."""
-    loaded = as_runs(runs)
-    write_page(locate(path), loaded, draw_figures(loaded, layer))
+    replace_file(locate(path), render_page(as_runs(runs), layer))

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from numpy.typing import NDArray
 
 from lightning_geom.reporting.canvas import CONTROL, control_key, curves, grid, legend, plain
 from lightning_geom.reporting.stored import Run
+from lightning_geom.reporting.tables import outline
 from lightning_geom.theory import relu_angle
 
 _THEORY = {"color": "#000000", "linewidth": 1.0}
@@ -55,15 +55,6 @@ def angle_maps(runs: list[Run]) -> Figure | None:
     return figure
 
 
-def _outline(counts: NDArray[np.int64], edges: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """A histogram as a density curve. Outliers count towards the end bins, and few samples get wider bins."""
-    merged = 1 if counts.sum() > 4000 else 2 if counts.sum() > 400 else 4
-    counts = np.add.reduceat(counts, range(0, len(counts), merged))
-    step = edges[2] - edges[1]
-    middles = edges[1] - step + step * merged * (np.arange(-1, len(counts) + 1) + 0.5)
-    return middles, np.pad(counts / counts.sum() / (step * merged), 1)
-
-
 def histograms(runs: list[Run], layer: str | None, panels: dict[str, str]) -> Figure | None:
     """One row per entry of `panels`. Without a `layer`, each run shows the features that its head reads."""
     lines = curves(runs)
@@ -87,13 +78,13 @@ def histograms(runs: list[Run], layer: str | None, panels: dict[str, str]) -> Fi
         limits.setdefault(unit, [unchanged])
         for line, table in zip(lines, tables, strict=True):
             if quantity in table:
-                x, density = _outline(*table[quantity])
+                x, density = outline(*table[quantity])
                 ax.plot(x, density, **line.style)
                 ax.fill_between(x, density, color=line.style["color"], alpha=0.12, linewidth=0)
                 limits[unit] += [x[0], x[-1]]
             if f"{quantity}_control" in table:
                 keys = [control_key()]
-                ax.plot(*_outline(*table[f"{quantity}_control"]), **line.style | CONTROL)
+                ax.plot(*outline(*table[f"{quantity}_control"]), **line.style | CONTROL)
         ax.set(title=title, xlabel=unit, ylabel="density", ylim=(0, None))
     for ax, (_, _, unit, _) in zip(axes, cells, strict=True):
         margin = 0.04 * np.ptp(limits[unit])

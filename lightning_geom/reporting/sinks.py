@@ -3,18 +3,21 @@
 import base64
 import io
 import math
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from lightning_geom.findings.finding import Finding
+from lightning_geom.findings.readings import value
 from lightning_geom.measurement.snapshot import Histogram, Snapshot
 from lightning_geom.reporting.canvas import render
 from lightning_geom.reporting.drawings import Drawing
 from lightning_geom.reporting.pair_figures import BOUNDARY_PANELS, PAIR_PANELS, UNLABELLED_PANELS, spread_layers
 from lightning_geom.reporting.stored import Example, Hardest, Run
-from lightning_geom.reporting.tables import layer_table, layers_of, shown_quantities, value
+from lightning_geom.reporting.tables import layer_table, layers_of, shown_quantities
 
 _CHART_STEPS = 100
 
@@ -48,8 +51,17 @@ class Sink:
     def baseline(self, scalars: dict[str, float], step: int) -> None:
         self.logger.log_metrics(scalars, step=step)
 
-    def overview(self, run: Run, drawings: list[Drawing], scalars: dict[str, float], step: int) -> None:
+    def figures(self, run: Run, drawings: list[Drawing], scalars: dict[str, float], step: int) -> None:
         """Figures and tables of the run so far."""
+
+    def page(self, html: str, step: int) -> None:
+        """The report."""
+
+    def alert(self, new: list[Finding], step: int) -> None:
+        """Findings that have just been made."""
+
+    def findings(self, run: Run, step: int) -> None:
+        """All findings so far, with the monitor's own warnings."""
 
     def hardest(self, hardest: Hardest, step: int) -> None:
         """The top of a boundary scan."""
@@ -85,10 +97,16 @@ class _TensorBoard(Sink):
                 global_step=step,
             )
 
-    def overview(self, run: Run, drawings: list[Drawing], scalars: dict[str, float], step: int) -> None:
+    def figures(self, run: Run, drawings: list[Drawing], scalars: dict[str, float], step: int) -> None:
         for drawing in drawings:
             picture = np.asarray(_picture(drawing))
             self.logger.experiment.add_image(f"{self.section}/{drawing.name}", picture, step, dataformats="HWC")
+        self.logger.experiment.flush()
+
+    def findings(self, run: Run, step: int) -> None:
+        # TensorBoard reads Markdown, in which indented lines stay as they are.
+        entries = [textwrap.fill(str(entry), 110) for entry in (*run.findings, *run.warnings)]
+        self.logger.experiment.add_text(f"{self.section}/findings", textwrap.indent("\n\n".join(entries), "    "), step)
         self.logger.experiment.flush()
 
 
@@ -134,7 +152,7 @@ class _Wandb(Sink):
         lines = [[_cell(value(snapshot, layer, quantity)) for snapshot in history] for layer in layers]
         return self.wandb.plot.line_series([s.step for s in history], lines, keys, title=quantity, xname="step")
 
-    def overview(self, run: Run, drawings: list[Drawing], scalars: dict[str, float], step: int) -> None:
+    def figures(self, run: Run, drawings: list[Drawing], scalars: dict[str, float], step: int) -> None:
         columns, rows = layer_table(run)
         table = self.wandb.Table(columns=list(columns), data=[[_cell(cell) for cell in row] for row in rows])
         media: dict[str, Any] = {f"{self.section}/layers": table}
@@ -145,6 +163,23 @@ class _Wandb(Sink):
             media[f"{self.section}_charts/{quantity[:48]}"] = self._chart(run, quantity)
         self._log(media, step)
         self.logger.experiment.summary.update(scalars)
+
+    def page(self, html: str, step: int) -> None:
+        self._log({f"{self.section}/report": self.wandb.Html(html, inject=False)}, step)
+
+    def alert(self, new: list[Finding], step: int) -> None:
+        for finding in new:
+            # W&B refuses a title of over 64 characters, and a text of over 4,096.
+            title = f"{finding.kind} at {finding.layers[0]}"[:64]
+            self.logger.experiment.alert(title=title, text=str(finding)[:4096], level="WARN")
+
+    def findings(self, run: Run, step: int) -> None:
+        columns: list[str | int] = ["kind", "layers", "step", "resolved_step", "message"]
+        rows: list[list[Any]] = [
+            [f.kind, ", ".join(f.layers), f.step, f.resolved_step, f.message] for f in run.findings
+        ]
+        rows += [["warning", "", None, None, text] for text in run.warnings]
+        self._log({f"{self.section}/findings": self.wandb.Table(columns=columns, data=rows)}, step)
 
     def _cells(self, example: Example) -> list[Any]:
         picture = example.png and self.wandb.Image(Image.open(io.BytesIO(base64.b64decode(example.png))))

@@ -1,15 +1,21 @@
 """A run on disk. `docs/outputs.md` describes the format."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from fnmatch import fnmatchcase
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lightning_geom.measurement.encoding import FORMAT_VERSION, decode
+from lightning_geom.findings.finding import Evidence, Finding
+from lightning_geom.findings.review import review
+from lightning_geom.measurement.encoding import FORMAT_VERSION, decode, decode_findings, decode_maps
+from lightning_geom.measurement.faults import Faults
+from lightning_geom.measurement.reviewing import warn_of_failed_rule
 from lightning_geom.measurement.snapshot import Snapshot
+from lightning_geom.measurement.state import State
 from lightning_geom.reporting.files import replace_file
 from lightning_geom.reporting.locations import Location, RemotePath, listing, locate
 
@@ -17,6 +23,7 @@ T = TypeVar("T")
 
 REPORT = "report.html"
 PROBES = "probes"
+FINDINGS, MAPS, TRAINING = "findings.json", "maps.json", "training.json"
 SCAN_FILES = ("boundary_points.csv", "hardest.json")
 _MAX_FILE_BYTES = 64 * 2**20
 
@@ -50,12 +57,43 @@ class Hardest:
 
 @dataclass
 class Run:
-    """A run's snapshots in step order, with its random baseline and its hardest samples if it has them."""
+    """A run's snapshots in step order, and whatever else it has.
+
+    Attributes:
+        baseline: The snapshot of the random network.
+        hardest: The top of a `BoundaryScan`.
+        findings: What looked wrong with the run.
+        warnings: The monitor's own.
+        description: What was measured.
+        training: The inputs of the first training batches.
+        probes: The runs of `extra_probes`.
+        folder: Where it was read from.
+    """
 
     name: str
     history: list[Snapshot] = field(default_factory=list)
     baseline: Snapshot | None = None
     hardest: Hardest | None = None
+    findings: list[Finding] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    description: str = ""
+    training: Snapshot | None = None
+    probes: dict[str, "Run"] = field(default_factory=dict)
+    folder: str = ""
+
+    @classmethod
+    def of(cls, name: str, state: State, probes: Mapping[str, State]) -> "Run":
+        further = {probe: Run(probe, other.history) for probe, other in probes.items()}
+        notes = (state.findings, state.warnings, state.description)
+        return cls(name, state.history, state.baseline, None, *notes, state.training, further)
+
+
+def replayed_findings(run: Run) -> list[Finding]:
+    """What the rules make of a run's snapshots. A rule that fails gives a warning, and the others go on."""
+    found: list[Finding] = []
+    evidence = Evidence(run.history, {name: probe.history for name, probe in run.probes.items()}, run.training)
+    review(found, evidence, 0, (), partial(warn_of_failed_rule, Faults()))
+    return found
 
 
 def write_json(path: Location, content: dict[str, Any]) -> None:
@@ -92,6 +130,17 @@ def read_hardest(folder: Location) -> Hardest | None:
     return read_json(path, _decode_hardest) if path.exists() else None
 
 
+def _read_maps(run: Run, content: dict[str, Any]) -> None:
+    by_step = {snapshot.step: snapshot for snapshot in run.history}
+    for maps in (maps for maps in content["maps"] if maps["step"] in by_step):
+        decode_maps(maps, by_step[maps["step"]])
+
+
+def _read_findings(run: Run, content: dict[str, Any]) -> None:
+    run.findings, run.description = decode_findings(content["findings"]), str(content["description"])
+    run.warnings = [str(text) for text in content["warnings"]]
+
+
 def _holds_run(folder: Location) -> bool:
     return any((folder / name).exists() for name in ("run.json", "snapshots", "hardest.json"))
 
@@ -109,13 +158,23 @@ def load_run(path: str | PathLike[str] | RemotePath) -> Run:
     folder = _run_folder(given)
     if folder is None:
         raise ValueError(f"{given} holds no stored run. Give the `geometry` folder, the one with run.json in it.")
-    run = Run((folder.resolve() if isinstance(folder, Path) else folder).parent.name, hardest=read_hardest(folder))
+    place = folder.resolve() if isinstance(folder, Path) else folder
+    run = Run(place.parent.name, hardest=read_hardest(folder), folder=str(place))
     if (folder / "run.json").exists():
         run.name = read_json(folder / "run.json", lambda content: str(content["name"]))
     files = [file for file in listing(folder / "snapshots") if fnmatchcase(file.name, "[0-9]*.json")]
     run.history = sorted((read_json(file, decode) for file in files), key=lambda snapshot: snapshot.step)
     if (folder / "baseline.json").exists():
         run.baseline = read_json(folder / "baseline.json", decode)
+    if (folder / TRAINING).exists():
+        run.training = read_json(folder / TRAINING, decode)
+    if (folder / MAPS).exists():
+        read_json(folder / MAPS, partial(_read_maps, run))
+    run.probes = {entry.name: load_run(entry) for entry in listing(folder / PROBES) if _holds_run(entry)}
+    if (folder / FINDINGS).exists():
+        read_json(folder / FINDINGS, partial(_read_findings, run))
+    else:
+        run.findings = replayed_findings(run)
     return run
 
 

@@ -1,11 +1,19 @@
-"""Which quantities and stages the figures and tables show."""
+"""The runs, quantities and stages that the report and the still figures both show."""
 
-import math
+from dataclasses import replace
+from os import PathLike
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from lightning_geom._errors import unknown
+from lightning_geom.findings.readings import value
 from lightning_geom.measurement.snapshot import Snapshot
 from lightning_geom.metrics._registry import REGISTRY
-from lightning_geom.reporting.stored import Run
+from lightning_geom.reporting.locations import RemotePath
+from lightning_geom.reporting.names import distinct_names
+from lightning_geom.reporting.stored import Run, load_runs, replayed_findings
 
 # The paper's quantities lead, in the order of its argument.
 _FIRST = (
@@ -23,12 +31,33 @@ _FIRST = (
 _MAX_SHOWN = 15
 
 
+def _as_run(source: Any) -> Run:
+    if isinstance(source, Run):
+        return source
+    if isinstance(source, Snapshot):
+        return Run("snapshot", [source], findings=replayed_findings(Run("snapshot", [source])))
+    if hasattr(source, "_run_states"):  # A monitor or a Tracker.
+        return Run.of("run", *source._run_states())
+    return Run("run", source.history, source.baseline)
+
+
+def as_runs(sources: tuple[Any, ...]) -> list[Run]:
+    if not sources:
+        raise TypeError("Give at least one run: a folder, a `Run`, a `GeometryMonitor`, a `Tracker` or a `Snapshot`.")
+    runs = []
+    for source in sources:
+        runs += load_runs(source) if isinstance(source, str | PathLike | RemotePath) else [_as_run(source)]
+    names = distinct_names([run.name for run in runs], [run.folder for run in runs])
+    return [replace(run, name=name) for run, name in zip(runs, names, strict=True)]
+
+
+def check_layer(runs: list[Run], layer: str | None) -> None:
+    if layer is not None and layer not in layers_of(runs):
+        raise ValueError(unknown("layer", layer, layers_of(runs)))
+
+
 def axis_label(quantity: str) -> str:
     return REGISTRY[quantity].axis_labels.get(quantity, "value") if quantity in REGISTRY else "value"
-
-
-def value(snapshot: Snapshot, layer: str, quantity: str) -> float:
-    return snapshot.scalars.get(layer, {}).get(quantity, math.nan)
 
 
 def layers_of(runs: list[Run]) -> list[str]:
@@ -67,3 +96,12 @@ def layer_table(run: Run) -> tuple[list[str], list[list[Any]]]:
         for stage, snapshot in stages(run).items()
     ]
     return ["layer", "stage", *quantities], rows
+
+
+def outline(counts: NDArray[np.int64], edges: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """A histogram as a density curve. Outliers count towards the end bins, and few samples get wider bins."""
+    merged = 1 if counts.sum() > 4000 else 2 if counts.sum() > 400 else 4
+    counts = np.add.reduceat(counts, range(0, len(counts), merged))
+    step = edges[2] - edges[1]
+    middles = edges[1] - step + step * merged * (np.arange(-1, len(counts) + 1) + 0.5)
+    return middles, np.pad(counts / counts.sum() / (step * merged), 1)

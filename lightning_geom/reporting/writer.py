@@ -3,16 +3,27 @@
 import io
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
 import torch
 
-from lightning_geom.measurement.encoding import encode
+from lightning_geom.measurement.encoding import encode, encode_maps
 from lightning_geom.measurement.snapshot import Snapshot
 from lightning_geom.probing.samples.batches import Batch
 from lightning_geom.reporting.files import append_file, csv_text, replace_file, set_aside
 from lightning_geom.reporting.locations import Location, listing, locate
-from lightning_geom.reporting.stored import PROBES, REPORT, SCAN_FILES, Run, read_json, write_json
+from lightning_geom.reporting.stored import (
+    FINDINGS,
+    MAPS,
+    PROBES,
+    REPORT,
+    SCAN_FILES,
+    TRAINING,
+    Run,
+    read_json,
+    write_json,
+)
 
 _SAMPLES = "probe.pt"
 _FILES = (
@@ -24,6 +35,9 @@ _FILES = (
     REPORT,
     PROBES,
     _SAMPLES,
+    FINDINGS,
+    MAPS,
+    TRAINING,
     *SCAN_FILES,
 )
 _COLUMNS = ("step", "epoch", "layer", "quantity", "value")
@@ -99,6 +113,11 @@ class RunWriter:
         if written < len(run.history):
             append_file(table, csv_text(_scalar_rows(run.history[written:])))
             self._written = len(run.history)
+            write_json(self.folder / MAPS, {"maps": [encode_maps(s) for s in run.history if s.maps]})
+        notes = {"findings": [*map(asdict, run.findings)], "warnings": run.warnings, "description": run.description}
+        write_json(self.folder / FINDINGS, notes)
+        if run.training is not None and not (self.folder / TRAINING).exists():
+            write_json(self.folder / TRAINING, encode(run.training))
         if run.baseline is not None and not all(
             (self.folder / f"baseline.{kind}").exists() for kind in ("json", "csv")
         ):

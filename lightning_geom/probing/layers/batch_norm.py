@@ -6,7 +6,7 @@ the first batch on. Measured as it is, a new network would seem to change with i
 
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,7 @@ from lightning_geom.probing.samples.probe import Probe
 
 Statistics = dict[str, tuple[Tensor, Tensor]]  # By module: the mean and the variance.
 
-# A layer's statistics are exact once those before it are known, which takes one pass for each. More layers share one.
+# A layer's statistics are exact once those before it are known, which takes one pass for each. More layers share two.
 _EXACT_LAYERS = 4
 
 
@@ -48,37 +48,38 @@ def set_statistics(modules: dict[str, Any], statistics: Statistics) -> None:
         modules[name].running_var.copy_(variance)
 
 
+class _Moments(NamedTuple):
+    """Of each channel. `spread` is the sum of squared distances from the mean."""
+
+    entries: int
+    mean: Tensor
+    spread: Tensor
+
+    def merge(self, other: "_Moments | None") -> "_Moments":
+        if other is None:
+            return self
+        shift, total = other.mean - self.mean, self.entries + other.entries
+        spread = self.spread + other.spread + shift.square() * (self.entries * other.entries / total)
+        return _Moments(total, self.mean + shift * (other.entries / total), spread)
+
+    def statistics(self) -> tuple[Tensor, Tensor]:
+        return self.mean, self.spread / (self.entries - 1) if self.entries > 1 else torch.ones_like(self.mean)
+
+
 class _Estimator:
-    """Before a layer runs, it gets the statistics of all that has reached it so far, this batch included."""
+    """Before a layer runs, it gets the statistics of all that has reached it, this batch and `earlier` included."""
 
-    def __init__(self, modules: dict[str, nn.Module]) -> None:
-        self._modules = modules
-        self._counts: dict[str, int] = {}
-        self._moments: Statistics = {}
-
-    def statistics(self, name: str) -> Statistics:
-        (mean, spread), count = self._moments[name], self._counts[name]
-        return {name: (mean, spread / (count - 1) if count > 1 else torch.ones_like(mean))}
-
-    @property
-    def reached(self) -> list[str]:
-        return list(self._moments)
+    def __init__(self, modules: dict[str, nn.Module], earlier: dict[str, _Moments]) -> None:
+        self._modules, self._earlier = modules, earlier
+        self.moments: dict[str, _Moments] = {}
 
     def add(self, name: str, _: nn.Module, args: Any, kwargs: Any) -> None:
         x = next(iter([*args, *kwargs.values()])).detach()
-        x = x.to(torch.promote_types(x.dtype, torch.float32))
-        variance, mean = torch.var_mean(x, [0, *range(2, x.ndim)], correction=0)
-        before, count = self._counts.get(name, 0), x.numel() // x.shape[1]
-        if count == 0:
-            return
-        centre, spread = self._moments.get(name, (mean, torch.zeros_like(mean)))
-        shift, total = mean - centre, before + count
-        self._counts[name] = total
-        self._moments[name] = (
-            centre + shift * (count / total),
-            spread + variance * count + shift.square() * (before * count / total),
-        )
-        set_statistics(self._modules, self.statistics(name))
+        if entries := x.numel() // x.shape[1]:
+            x = x.to(torch.promote_types(x.dtype, torch.float32))
+            variance, mean = torch.var_mean(x, [0, *range(2, x.ndim)], correction=0)
+            self.moments[name] = _Moments(entries, mean, variance * entries).merge(self.moments.get(name))
+            set_statistics(self._modules, {name: self.moments[name].merge(self._earlier.get(name)).statistics()})
 
 
 def estimate_statistics(runtime: Runtime, plan: Plan, probe: Probe, names: list[str], seed: int) -> Statistics:
@@ -98,15 +99,20 @@ def estimate_statistics(runtime: Runtime, plan: Plan, probe: Probe, names: list[
                 )
             plan.read(modules, plan.taps, count, lambda *_: None, batch)
 
-    while unknown:
-        estimator = _Estimator(modules)
+    def one_pass(earlier: dict[str, _Moments]) -> dict[str, _Moments]:
+        estimator = _Estimator(modules, earlier)
         with ranks.together(), runtime.passes(plan.caller) as run:
             for number in order:
                 batch = probe.first_ranks_batch(ranks, number)
                 run(batch, partial(read, estimator, batch.count), "statistics", seed, number)
-        reached = ranks.broadcast(estimator.reached)
-        settled = reached if len(reached) > _EXACT_LAYERS else reached[:1]
-        for name in settled:
-            known |= estimator.statistics(name)
-        unknown = reached[len(settled) :]
+        return estimator.moments
+
+    while unknown:
+        moments = one_pass({})
+        reached = ranks.broadcast(list(moments))
+        if len(reached) > _EXACT_LAYERS:
+            # The first batches were normalised by little more than themselves, which the second pass puts right.
+            return {name: found.statistics() for name, found in one_pass(moments).items()}
+        known |= {name: moments[name].statistics() for name in reached[:1]}
+        unknown = reached[1:]
     return known

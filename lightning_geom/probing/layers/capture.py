@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_geom._errors import ProbeError
 from lightning_geom.functional._units import Units, sample_units
 from lightning_geom.probing.layers.batch_norm import Statistics, set_statistics
+from lightning_geom.probing.layers.moments import sample_moments, summarise_moments
 from lightning_geom.probing.layers.names import layer_modules
 from lightning_geom.probing.layers.plan import Plan
 from lightning_geom.probing.layers.points import Points, SamplePoints
@@ -22,6 +23,8 @@ from lightning_geom.probing.runtime import Runtime
 from lightning_geom.probing.samples.batches import Batch
 from lightning_geom.probing.samples.labels import Columns, LabelFn, read_columns
 from lightning_geom.probing.samples.probe import Probe
+
+T = TypeVar("T")
 
 
 def stored_width(tap: Tap, sketch: Sketch | None) -> int:
@@ -40,6 +43,12 @@ def _turns(runtime: Runtime, plan: Plan, probe: Probe) -> Iterator[tuple[int, Ba
     yield from probe.turns(own)
     if runtime.sharded and len(own) * runtime.ranks.world_size < len(probe.counts):
         yield probe.size, probe.trials[0]
+
+
+def _in_order(runtime: Runtime, own: dict[int, T]) -> list[T]:
+    """What all ranks found, by the position in the probe."""
+    gathered = {start: found for part in runtime.ranks.gather(own) for start, found in part.items()}
+    return [gathered[start] for start in sorted(gathered)]
 
 
 def draw_points(runtime: Runtime, plan: Plan, probe: Probe, size: int, label_fn: LabelFn | None, seed: int) -> Points:
@@ -63,9 +72,7 @@ def draw_points(runtime: Runtime, plan: Plan, probe: Probe, size: int, label_fn:
     with runtime.ranks.together(), runtime.passes(plan.caller) as run:
         for start, batch in _turns(runtime, plan, probe):
             run(batch, partial(read, start, batch.count), "batch", seed, start)
-    return tokens.draw(
-        {sample: found for part in runtime.ranks.gather(offers) for sample, found in part.items()}, size, seed
-    )
+    return tokens.draw(_in_order(runtime, offers), size, seed)
 
 
 @dataclass(frozen=True)
@@ -75,10 +82,11 @@ class Pass:
     points: Points
     sketch: Sketch | None
     label_fn: LabelFn | None
+    seed: int
+    statistics: Statistics
     reads_labels: bool
     reads_units: bool
-    statistics: Statistics
-    seed: int
+    reads_moments: bool
 
 
 @dataclass
@@ -88,6 +96,7 @@ class Captured:
     rows: dict[str, Tensor]
     units: dict[str, Units]
     columns: list[Columns]
+    moments: dict[str, dict[str, float]]  # Of the fixed inputs and the entrances.
 
 
 def _batch_units(tap: Tap, tensor: Tensor, mask: Tensor | None, samples: int) -> Units:
@@ -121,8 +130,15 @@ def capture(runtime: Runtime, plan: Plan, probe: Probe, wanted: Pass) -> Capture
     device = torch.device("cpu") if runtime.device.type == "mps" else runtime.device
     columns: dict[int, Columns] = {}
     units: dict[str, list[Units]] = {}
+    moments: dict[str, dict[int, Tensor]] = {}
+    entrances = plan.entrances if wanted.reads_moments else []
 
     def take(samples: range, tap: Tap, tensor: Tensor, mask: Tensor | None) -> None:
+        if wanted.reads_moments and (tap.name in plan.fixed_inputs or tap.name not in rows):
+            own = sample_moments(tensor, mask)[: max(0, probe.size - samples.start)]
+            moments.setdefault(tap.name, {})[samples.start] = own
+        if tap.name not in rows:
+            return
         first, batch_rows = wanted.points.rows(tap, tensor, mask, samples)
         if wanted.reads_units and samples.start < probe.size:
             found = _batch_units(tap, tensor, mask, probe.size - samples.start)
@@ -137,7 +153,7 @@ def capture(runtime: Runtime, plan: Plan, probe: Probe, wanted: Pass) -> Capture
         if wanted.reads_labels and start < probe.size:
             columns[start] = read_columns(batch, count, wanted.label_fn)
         set_statistics(modules, wanted.statistics)
-        plan.read(modules, plan.taps, count, partial(take, range(start, start + count)), batch)
+        plan.read(modules, [*plan.taps, *entrances], count, partial(take, range(start, start + count)), batch)
 
     with ranks.together(), runtime.passes(plan.caller) as run:
         # Each rank fills its own rows of a zero matrix, so a sum gathers them with no further allocation.
@@ -147,5 +163,6 @@ def capture(runtime: Runtime, plan: Plan, probe: Probe, wanted: Pass) -> Capture
             run(batch, partial(read, start, batch.count), "batch", wanted.seed, start)
         if not plan.talks_to_ranks:
             ranks.sum(list(rows.values()))
-    gathered = {start: found for part in ranks.gather(columns) for start, found in part.items()}
-    return Captured(rows, _gathered_units(runtime, plan, units), [gathered[start] for start in sorted(gathered)])
+    names = [*plan.fixed_inputs, *(tap.name for tap in entrances)] if wanted.reads_moments else []
+    summaries = {name: summarise_moments(torch.cat(_in_order(runtime, moments.get(name, {})))) for name in names}
+    return Captured(rows, _gathered_units(runtime, plan, units), _in_order(runtime, columns), summaries)

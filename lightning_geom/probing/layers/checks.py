@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lightning_geom._errors import Note
+from lightning_geom._errors import Note, listed
 from lightning_geom.functional._arithmetic import seeded
 from lightning_geom.probing.layers.masks import Mask, MaskFn
 from lightning_geom.probing.layers.points import sample_rows
@@ -61,10 +61,6 @@ def _moved_by_padding(runtime: Runtime, survey: Survey, taps: Sequence[Tap], mas
                     )
             break
     return runtime.ranks.broadcast(moved)
-
-
-def listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def check_rows(

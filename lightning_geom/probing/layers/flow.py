@@ -5,7 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from itertools import count
+from operator import or_
 from typing import Any
 
 import torch
@@ -36,6 +38,7 @@ class Lineage:
     inputs: frozenset[int] = frozenset()  # The tensors at which data entered the network.
     stream: frozenset[int] = frozenset()  # Those of them whose positions it keeps, as attention keeps its query's.
     calls: frozenset[int] = frozenset()  # The step's own calls of modules.
+    modules: int = 0  # A bit for each module with a matrix of weights that it went through.
     depth: int = 0  # The most layers of weights on the way here.
     width: int | None = None  # The output width of the last of them.
     channels_first: bool = False  # Whether that was a convolution.
@@ -63,6 +66,7 @@ def _merge(parts: list[Lineage]) -> Lineage:
         numbers=union("numbers"),
         inputs=union("inputs"),
         calls=union("calls"),
+        modules=reduce(or_, (part.modules for part in parts)),
         stream=next((part.stream for part in parts if part.stream), frozenset()) if deepest.depth else union("stream"),
         is_drawn=all(part.is_drawn for part in parts),
         is_processed=any(part.is_processed for part in parts),

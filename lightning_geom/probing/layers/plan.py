@@ -8,12 +8,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_geom._errors import Note, ProbeError
+from lightning_geom._errors import Note, ProbeError, listed
 from lightning_geom.probing.layers.calling import ForwardFn, find_call, stops_short
-from lightning_geom.probing.layers.checks import check_rows, listed
+from lightning_geom.probing.layers.checks import check_rows
 from lightning_geom.probing.layers.hooks import Place
 from lightning_geom.probing.layers.layout import REORDERED
 from lightning_geom.probing.layers.masks import MaskFn, Padding, find_paddings, read_mask_fn
+from lightning_geom.probing.layers.moments import entrance_taps, is_embedding
 from lightning_geom.probing.layers.names import Selector, has_weights, input_name, is_input_name
 from lightning_geom.probing.layers.pooling import TOKEN_POOLINGS, Pooling
 from lightning_geom.probing.layers.reading import Reader, Take
@@ -62,6 +63,9 @@ class Plan:
     pairs: tuple[str, str] | None
     tokens: TokenPlan | None
     has_extra_blocks: bool
+    fixed_inputs: list[str]  # The inputs that no weights have touched.
+    entrances: list[Tap]  # What the first weights get of those.
+    trained: list[str]  # The modules with a matrix of weights on which the result depends.
 
     def read(self, modules: dict[str, nn.Module], taps: Sequence[Tap], count: int, take: Take, batch: Any) -> None:
         """Run one batch, inside `Runtime.passes`."""
@@ -222,6 +226,14 @@ class _Planner:
         values = [survey.value(place) for place in survey.places if survey.trace.moment(place) <= end]
         return 3 * max(math.prod(value.shape) * value.dtype.itemsize for value in values) // survey.trace.count
 
+    def _trained(self) -> list[str]:
+        """A module that only runs, as an unused pooler does, is not expected to learn."""
+        survey, trace = self._survey, self._survey.trace
+        on_path = [call for call in trace.calls.values() if call.top in survey.path.all and call.output is not None]
+        bits = trace.in_loss or next((call.output.lineage.modules for call in reversed(on_path) if call.output), 0)
+        used = {call.site.module for call in on_path}
+        return [name for number, name in enumerate(trace.weighted) if bits >> number & 1 and name in used]
+
     def _pairs(self, taps: list[Tap]) -> tuple[str, str] | None:
         pairs, widths = self._request.pairs, {tap.name: tap.width for tap in taps}
         if pairs is None:
@@ -298,6 +310,7 @@ class _Planner:
         hint = "" if request.reads_tokens or request.first_only else self._hint(taps, features)
         if tokens is not None:
             taps, features, self._notes = tokens.taps, tokens.features, self._notes + tokens.notes
+        fixed = [tap for tap in taps if tap.input is None and not is_embedding(survey, tap) and not request.first_only]
         return Plan(
             caller=survey.caller,
             taps=[next((tap for tap in taps if tap.input), taps[0])] if request.first_only else taps,
@@ -306,6 +319,9 @@ class _Planner:
             label_use=label_use,
             pairs=self._pairs(taps),
             tokens=tokens,
+            fixed_inputs=[tap.name for tap in fixed],
+            entrances=entrance_taps(survey, self._maker, fixed),
+            trained=self._trained(),
             has_extra_blocks=request.layers is None and bool(automatic.blocks),
             notes=self._notes,
             summary=self._summary(taps) | {"hint": hint},

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_geom._errors import Note, ProbeError
+from lightning_geom._errors import Note, ProbeError, listed
 from lightning_geom.functional._arithmetic import seeded
-from lightning_geom.probing.layers.checks import listed
 from lightning_geom.probing.layers.grids import Grid, arranged_shapes, find_grids
 from lightning_geom.probing.layers.points import TokenPoints
 from lightning_geom.probing.layers.survey import Survey
@@ -57,9 +56,9 @@ class TokenPlan:
             found[sample] = places, None if own is None else own.flatten()[cells]
         return found
 
-    def draw(self, offers: dict[int, Offer], size: int, seed: int) -> TokenPoints:
+    def draw(self, offers: list[Offer], size: int, seed: int) -> TokenPoints:
         """Every sample's first token, then every sample's second, and so on."""
-        counts = torch.tensor([len(offers[sample][0]) for sample in range(len(offers))])
+        counts = torch.tensor([len(places) for places, _ in offers])
         if counts.sum() < 2:
             raise ProbeError(
                 "The probe has fewer than 2 tokens that are real and not ignored. "
@@ -69,7 +68,7 @@ class TokenPlan:
         rounds = torch.arange(len(owners)) - (counts.cumsum(0) - counts)[owners]
         turns = torch.randperm(len(counts), generator=seeded("token order", seed))
         chosen = (rounds * len(counts) + turns[owners]).argsort()[:size].sort().values
-        places, labels = zip(*(offers[sample] for sample in range(len(offers))), strict=True)
+        places, labels = zip(*offers, strict=True)
         own_labels = None if self.labels is None else torch.cat(labels)[chosen]
         return TokenPoints(self.grids, owners[chosen].tolist(), torch.cat(places)[chosen], own_labels)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.nn.utils.rnn import PackedSequence
 from torchmetrics import Metric
 
@@ -79,6 +80,8 @@ class Trace:
     entries: list[Place] = field(default_factory=list)  # Where data entered the network; `Lineage.inputs` counts these.
     observed: Observations = field(default_factory=Observations)
     unreached: list[str] = field(default_factory=list)  # Modules with trained weights that did not run.
+    weighted: list[str] = field(default_factory=list)  # The modules that `Lineage.modules` counts.
+    in_loss: int = 0  # Those of them that reach a loss.
     failure: str | None = None  # Of a step, between its calls of modules.
 
     @property
@@ -148,6 +151,7 @@ class _Tracer(Watcher):
     def _on_scalar(self, lineage: Lineage) -> None:
         if lineage.fields - self.trace.label_vectors:  # A generator's loss comes before any data are seen.
             self._flow.observed.has_loss = True
+            self.trace.in_loss |= lineage.modules
             self._stop_if_done()
 
     def _value(self, activation: Activation, index: int = 0) -> Value:
@@ -215,6 +219,17 @@ class _Tracer(Watcher):
             call = Call(site, self._clock, self._tops, is_top, after, None if main is None else self._value(main))
             self._stack.append((call, identities, self._sidecars_among(site, arguments)))
 
+    def _tag_weighted(self, name: str, outputs: list[Activation]) -> None:
+        module = self.modules[name]
+        has_matrix = any(not is_lazy(p) and p.ndim > 1 for p in module.parameters(recurse=False))
+        if not name or not has_matrix or _TEACHER.search(name):
+            return
+        if name not in self.trace.weighted:
+            self.trace.weighted.append(name)
+        for output in outputs:
+            tensor = output.data if isinstance(output, PackedSequence) else output
+            self._flow.tag(tensor, modules=self._flow.lineage(tensor).modules | 1 << self.trace.weighted.index(name))
+
     def leave(self, site: Site, output: Any) -> None:
         while self._stack[-1][0].site != site:  # The user's code caught an error inside.
             self._stack.pop()
@@ -224,6 +239,7 @@ class _Tracer(Watcher):
             if isinstance(self.modules[site.module], nn.Embedding | nn.EmbeddingBag) and found:
                 if isinstance(found[0], Tensor) and not flow.lineage(found[0]).inputs:
                     self._enters_network(found[0], Place(site, "output"))
+            self._tag_weighted(site.module, found)
             values = [self._value(activation, index) for index, activation in enumerate(found)]
             call.finished, call.output = self._clock, _main_output(values, given)
             self.trace.calls[site] = call

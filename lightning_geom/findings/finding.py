@@ -1,0 +1,75 @@
+"""A finding, what a rule sees, and the list of rules."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from lightning_geom.measurement.snapshot import Snapshot
+
+
+@dataclass
+class Finding:
+    """A symptom of the user's run.
+
+    Attributes:
+        kind: Such as `"dead_units"`.
+        layers: Those that showed it, in execution order.
+        step: When it was first seen.
+        resolved_step: When it was last gone, or None while it lasts.
+        message: The symptom, its numbers, and what to check.
+    """
+
+    kind: str
+    layers: list[str]
+    step: int
+    resolved_step: int | None
+    message: str
+
+    def __str__(self) -> str:
+        until = "" if self.resolved_step is None else f", gone at step {self.resolved_step}"
+        return f"{self.kind} at {self.layers[0]}, step {self.step}{until}: {self.message}"
+
+
+class Symptom(NamedTuple):
+    layers: list[str]
+    message: str
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A run up to one moment: the main probe's snapshots, each further probe's, and that of some training batches."""
+
+    history: Sequence["Snapshot"]
+    probes: Mapping[str, Sequence["Snapshot"]] = field(default_factory=dict)
+    training: "Snapshot | None" = None
+
+    @property
+    def start(self) -> "Snapshot":
+        return self.history[0]
+
+    @property
+    def now(self) -> "Snapshot":
+        return self.history[-1]
+
+
+Check = Callable[[Evidence], Symptom | None]
+
+
+class Rule(NamedTuple):
+    check: Check
+    explained_by: tuple[str, ...]  # While a finding of such a kind lasts, this symptom is no news.
+    spreads: bool  # It passes on to later layers, where it may look like another kind.
+
+
+RULES: dict[str, Rule] = {}
+
+
+def rule(*explained_by: str, spreads: bool = False) -> Callable[[Check], Check]:
+    """Register a function as the rule for the kind of finding that it is named after."""
+
+    def register(check: Check) -> Check:
+        RULES[check.__name__] = Rule(check, explained_by, spreads)
+        return check
+
+    return register

@@ -1,0 +1,62 @@
+"""The numbers that rules read from a snapshot. Each is NaN where it was not measured, which no comparison passes."""
+
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from lightning_geom.measurement.snapshot import Snapshot
+
+# What five neighbours that know nothing of the target score.
+_UNRELATED_R2 = -0.2
+
+
+def value(snapshot: "Snapshot", layer: str, quantity: str) -> float:
+    return snapshot.scalars.get(layer, {}).get(quantity, math.nan)
+
+
+def ratio(numerator: float, denominator: float) -> float:
+    return numerator / denominator if denominator else math.nan
+
+
+def inputs(snapshot: "Snapshot") -> list[str]:
+    return [layer for layer in snapshot.scalars if layer.partition("-")[0] == "input"]
+
+
+def layers(snapshot: "Snapshot") -> list[str]:
+    return [layer for layer in snapshot.scalars if layer.partition("-")[0] != "input"]
+
+
+def input_of(snapshot: "Snapshot", layer: str) -> str:
+    for _ in snapshot.references:
+        layer = snapshot.references.get(layer, layer)
+    return layer if layer in inputs(snapshot) else "input"
+
+
+def radius(snapshot: "Snapshot", layer: str) -> float:
+    """The RMS distance to the centroid, which unlike `scale` does not depend on the reference."""
+    width = value(snapshot, layer, "mean_width")
+    return 0.0 if width == 0 else ratio(width, value(snapshot, layer, "mean_width_normalized"))
+
+
+def gain(snapshot: "Snapshot", layer: str) -> float:
+    return ratio(radius(snapshot, layer), radius(snapshot, input_of(snapshot, layer)))
+
+
+class Skill(NamedTuple):
+    """How well neighbours predict the labels or targets: `share` is 0 by chance and 1 at best."""
+
+    share: float
+    error: float  # Its standard error by chance.
+    text: str
+
+
+def skill(snapshot: "Snapshot", layer: str) -> Skill:
+    row, count = snapshot.scalars.get(layer, {}), max(1, snapshot.samples)
+    if "knn_r2" in row:
+        return Skill(
+            (row["knn_r2"] - _UNRELATED_R2) / (1 - _UNRELATED_R2), 1 / math.sqrt(count), f"knn_r2 {row['knn_r2']:.2f}"
+        )
+    accuracy, chance = row.get("knn_accuracy", math.nan), snapshot.chance
+    # Neighbours are often mutual, and then right or wrong together.
+    error = math.sqrt(1.5 * ratio(chance, count * (1 - chance)))
+    return Skill(ratio(accuracy - chance, 1 - chance), error, f"knn_accuracy {accuracy:.2f}")

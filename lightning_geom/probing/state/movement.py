@@ -1,0 +1,38 @@
+"""Telling which weights have ever changed, with no copy of them."""
+
+from collections.abc import Container
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from lightning_geom.probing.ranks.group import Ranks
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+def _checksum(parameter: Tensor) -> Tensor:
+    """A sum of bit patterns is exact, so it is the same on any device and for any sharding."""
+    data = parameter.detach()
+    data = (data.to_local() if hasattr(data, "to_local") else data).flatten()
+    return data.view(_INTEGERS.get(data.element_size(), torch.int32)).sum(dtype=torch.int64)
+
+
+def _weights(module: nn.Module) -> list[Tensor]:
+    """Biases are left out: before a normalisation they have no gradient."""
+    named = module.named_parameters(recurse=False)
+    return [p for name, p in named if "bias" not in name and not is_lazy(p) and p.layout == torch.strided]
+
+
+def checksums(modules: dict[str, nn.Module], ranks: Ranks, is_sharded: bool) -> dict[str, int]:
+    """Of those modules that hold weights of their own."""
+    sums = {name: sum(map(_checksum, weights)) for name, module in modules.items() if (weights := _weights(module))}
+    own = {name: int(total) for name, total in sums.items()}
+    if not is_sharded:
+        return ranks.broadcast(own)
+    parts = ranks.gather(own)
+    return {name: sum(part.get(name, 0) for part in parts) for name in dict.fromkeys(n for p in parts for n in p)}
+
+
+def is_trainable(module: nn.Module, paused: Container[int]) -> bool:
+    return any(weight.requires_grad and id(weight) not in paused for weight in _weights(module))

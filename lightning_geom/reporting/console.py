@@ -1,0 +1,33 @@
+"""What the terminal shows at the end of a fit."""
+
+import textwrap
+
+from lightning_geom.measurement.overview import Clock, overview
+from lightning_geom.measurement.state import State
+from lightning_geom.reporting.locations import Location
+
+_WIDTH = 110
+
+
+def _table(state: State) -> list[str]:
+    first, last = state.history[0], state.history[-1]
+    start, now = overview(first), overview(last)
+    lines = [f"Geometry at step {first.step} > {last.step}, of {last.features_layer}"]
+    for name, value in now.items():
+        where = "  (worst layer)" if name in ("dead_units", "outlier_ratio") else ""
+        before = f"{start[name]:.3g}" if name in start else ""
+        lines.append(f"  {name:<23}{before:>9} > {value:<9.3g}{where}".rstrip())
+    return lines
+
+
+def closing_summary(state: State, clock: Clock, report: Location | None, unchecked: str) -> str:
+    """`unchecked` says why the training data could not be compared with the probe, if so."""
+    if not state.history:
+        return "GeometryMonitor has measured nothing. Its warnings say why."
+    lines = [*_table(state), "Findings:" if state.findings else "No findings."]
+    for finding in state.findings:
+        lines += textwrap.wrap(str(finding), _WIDTH, initial_indent="  - ", subsequent_indent="    ")
+    if unchecked:
+        lines.append(f"The training data were not compared with the validation data: {unchecked}")
+    lines.append(f"Measuring took {clock.seconds:.1f} s, {clock.share:.1%} of this fit.")
+    return "\n".join([*lines, f"Report: {report}"] if report else lines)

@@ -123,3 +123,10 @@ def test_tokens_targets_and_partners_are_those_of_one_process(ranks, name):
     alone = readings(name, lambda model: model)
     for results in ranks:
         assert_same_scalars(results["readings"][name], alone, 1e-4)
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_findings_are_the_same_on_every_rank(ranks, name):
+    for results in ranks:
+        found = results[name, "findings"]
+        assert found["kinds"] == [("data_mismatch", "input"), ("not_learning", "net.fc1")] and not found["warnings"]

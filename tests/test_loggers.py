@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 import wandb
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger, WandbLogger
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -12,6 +13,7 @@ from lightning_geom import BoundaryScan, GeometryMonitor
 from tests import models as m
 from tests.curves import csv_curves
 from tests.models import loader, make_trainer
+from tests.test_findings import Model, blobs, kill
 from tests.test_measure import MeanNorm
 from tests.test_monitor import monitor
 from tests.wandb_file import offline_runs
@@ -126,3 +128,42 @@ def test_points_keep_their_step_when_wandb_syncs_tensorboard(tmp_path):
     (run,) = offline_runs(tmp_path)
     for key in ("geom_scale/net.relu2", "geom_scale/train/net.relu2"):
         assert [row[run.axes["geom*"]] for row in run.history if key in row] == [0, 4, 8]
+
+
+def test_the_overview_and_the_page_reach_wandb(logged):
+    run, _, callback, _ = logged
+    keys = {key for row in run.history for key in row if key.startswith("geometry_overview/")}
+    assert len(keys) == 11 and all(key.count("/") == 1 for key in keys)
+    last = callback.history[-1].scalars
+    assert run.curve("geometry_overview/boundary_margin_lift")[8] == last["net.4"]["boundary_margin_lift"]
+    assert run.curve("geometry_overview/dead_units")[8] == max(
+        last[layer]["dead_units"] for layer in ("net.2", "net.4")
+    )
+    assert all(0 < share < 1 for share in run.curve("geometry_overview/time_share").values())
+    page = run.files / run.curve("geometry/report")[8]["path"]
+    assert page.read_bytes() == (callback.dirpath / "report.html").read_bytes()
+
+
+def test_findings_reach_the_loggers_and_overview_logs_no_other_curve(tmp_path):
+    loggers = [WandbLogger(save_dir=tmp_path, offline=True), TensorBoardLogger(tmp_path)]
+    callback = GeometryMonitor(log="overview", random_baseline=True)
+    try:
+        make_trainer(callback, logger=loggers, max_epochs=3).fit(Model(kill, lr=1e-3), loader(blobs(), 32))
+    finally:
+        wandb.finish()
+    (run,), (finding,) = offline_runs(tmp_path), callback.findings
+    assert run.alerts == [("dead_units at net.3", str(finding))]
+    assert run.table("geometry/findings")["data"] == [["dead_units", "net.3", 16, None, finding.message]]
+    others = {
+        key for row in (*run.history, run.summary) for key in row if key.startswith("geom") and "_overview/" not in key
+    }
+    assert others == {"geometry/findings", "geometry/report"}
+    text = EventAccumulator(loggers[1].log_dir).Reload().Tensors("geometry/findings/text_summary")[0]
+    assert text.step == 16 and text.tensor_proto.string_val[0].startswith(b"    dead_units at net.3")
+
+
+def test_an_overview_key_can_be_watched():
+    saver = ModelCheckpoint("saved", monitor="geometry_overview/knn_accuracy", mode="max")
+    make_trainer(callback := monitor(every_n_steps=100), saver, enable_checkpointing=True).fit(m.Plain(), loader())
+    best = max(snapshot.scalars["net.relu2"]["knn_accuracy"] for snapshot in callback.history[1:])
+    assert len(callback.history) == 3 and float(saver.best_model_score) == pytest.approx(best)

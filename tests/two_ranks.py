@@ -111,6 +111,20 @@ def monitored(name, model, folder, source=data, strict=True):
     }
 
 
+class PartlyTrained(Model):
+    def configure_optimizers(self):
+        return torch.optim.SGD([p for name, p in self.named_parameters() if "fc1" not in name], 0.01)
+
+    def val_dataloader(self):
+        return m.loader((m.vectors(80)[0] + 3, m.vectors(80)[1]), 9)
+
+
+def with_findings(strategy, folder):
+    monitor = GeometryMonitor(dirpath=folder, strict=True, report=False)
+    result = train(strategy, PartlyTrained(), monitor, source=lambda: m.loader(m.vectors(200), 9), max_epochs=1)
+    return result | {"kinds": [(finding.kind, finding.layers[0]) for finding in monitor.findings]}
+
+
 def metric_results(rank):
     results = {}
     for name, shares in {"uneven": ([*range(90), 100], range(90, 120)), "empty": (range(120), [])}.items():
@@ -175,6 +189,7 @@ def main(folder, rank):
         results[name, "monitored"] = monitored(name, Model(), own / name)
         results[name, "step only"] = monitored(name, StepOnly(), own / "other")
         results[name, "stream"] = monitored(name, Model(), own / "other", lambda: m.loader(m.Stream(count=SIZE), 9))
+        results[name, "findings"] = with_findings(strategy(), own / "other")
         for failing in (0, 1):
             results[name, "fault", failing] = monitored(name, Model(failing), own / "other", strict=False)
     saver = ModelCheckpoint(folder / "saved", monitor="geom_scale/net.relu2")

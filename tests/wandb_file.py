@@ -42,6 +42,7 @@ class OfflineRun:
     summary: dict
     axes: dict
     files: Path
+    alerts: list
 
     def curve(self, key):
         return {row["trainer/global_step"]: row[key] for row in self.history if key in row}
@@ -61,6 +62,7 @@ def offline_runs(folder):
                 {key: value for record in records for key, value in _items(record.summary.update).items()},
                 {r.metric.glob_name: r.metric.step_metric for r in records if r.HasField("metric")},
                 path.parent / "files",
+                [(record.alert.title, record.alert.text) for record in records if record.HasField("alert")],
             )
         )
     return runs

@@ -1,9 +1,14 @@
 """Rules on what the layers put out."""
 
 import math
+from collections.abc import Collection
+from typing import TYPE_CHECKING
 
 from lightning_geom.findings.finding import Evidence, Symptom, rule
-from lightning_geom.findings.readings import gain, inputs, layers, radius, ratio, skill, value
+from lightning_geom.findings.readings import gain, layers, radius, ratio, skill, value
+
+if TYPE_CHECKING:
+    from lightning_geom.measurement.snapshot import Snapshot
 
 _INPUT_FAULTS = ("input_scale", "data_mismatch")
 # With fewer rows, rare units look dead and the dimension is mostly noise.
@@ -14,10 +19,16 @@ _FIRST_STEPS = 5
 _DEAD_SHARE = 0.8
 _LEAST_GAIN, _MOST_GAIN, _MOST_CHANGE = 1e-4, 1e4, 300
 _ONE_DIRECTION, _CONE = 1.3, 0.995
+_FEW_CLASSES = 0.3  # As the accuracy of chance.
 
 
 def _has_trained(run: Evidence) -> bool:
     return run.now.step - run.start.step >= _FIRST_STEPS
+
+
+def _leaves_its_block(run: Evidence, found: Collection[str]) -> bool:
+    """A gate inside a block, as in squeeze-and-excitation, is nearly constant by design."""
+    return any(layer not in run.now.inner for layer in found)
 
 
 @rule(spreads=True)
@@ -26,20 +37,30 @@ def non_finite(run: Evidence) -> Symptom | None:
     found = [layer for layer, row in rows if any(math.isnan(row.get(name, 0)) for name in ("rms", "mean_width"))]
     if not found:
         return None
-    if found[0] in inputs(run.now):
+    if found[0] in run.start.inputs:
         return Symptom(
             found, "NaN or infinity is already in the input. Check the data, and any division in preparing them."
         )
     return Symptom(
         found,
-        f"The output holds NaN or infinity, as do {len(found) - 1} later layers. Check this layer and those since the "
-        "last measured one for a division, root or logarithm, and check the learning rate and 16-bit overflow.",
+        f"The output holds NaN or infinity, as do {len(found) - 1} later layers. One update with such a loss "
+        "spreads it to all weights, so it may have begun later in the network. Check for a division, root or "
+        "logarithm, and check the learning rate and 16-bit overflow.",
     )
 
 
+def _own_scaling(start: "Snapshot") -> float:
+    """What the model does to a lone input before its first weights, such as dividing by 255."""
+    if len(start.inputs) != 1 or len(start.entrances) != 1:
+        return 1.0
+    (given,), (entering,) = start.inputs.values(), start.entrances.values()
+    return ratio(entering["std"], given["std"])
+
+
 def _scale_symptom(run: Evidence, layer: str) -> str | None:
-    now, change = gain(run.now, layer), ratio(radius(run.now, layer), radius(run.start, layer))
-    if now > _MOST_GAIN or (0 < now < _LEAST_GAIN and (_has_trained(run) or len(run.history) > 1)):
+    now = ratio(gain(run.now, layer), _own_scaling(run.start))
+    change = ratio(radius(run.now, layer), radius(run.start, layer))
+    if now > _MOST_GAIN or (0 < now < _LEAST_GAIN and _has_trained(run)):
         return f"Distances between samples are {now:.2g} times those at the input"
     # Growing from a small start, or shrinking from a large one, is what training should do.
     if (change > _MOST_CHANGE and now > _MOST_CHANGE) or (0 < change < 1 / _MOST_CHANGE and now < 1 / _MOST_CHANGE):
@@ -50,7 +71,7 @@ def _scale_symptom(run: Evidence, layer: str) -> str | None:
 @rule(*_INPUT_FAULTS, spreads=True)
 def scale(run: Evidence) -> Symptom | None:
     found = {layer: text for layer in layers(run.now) if (text := _scale_symptom(run, layer))}
-    if not found:
+    if not _leaves_its_block(run, found):
         return None
     advice = "Check the initialisation, the learning rate, weight decay, and whether a normalisation is missing."
     return Symptom(list(found), f"{next(iter(found.values()))}. {advice}")
@@ -59,6 +80,8 @@ def scale(run: Evidence) -> Symptom | None:
 @rule(*_INPUT_FAULTS, spreads=True)
 def dead_units(run: Evidence) -> Symptom | None:
     found = [layer for layer in layers(run.now) if value(run.now, layer, "dead_units") >= _DEAD_SHARE]
+    # Published networks come with some idle branches.
+    found = [layer for layer in found if layer not in run.now.inner or value(run.start, layer, "dead_units") < 0.5]
     if not found or not _has_trained(run) or run.now.samples < _ENOUGH_ROWS:
         return None
     now, start = (value(snapshot, found[0], "dead_units") for snapshot in (run.now, run.start))
@@ -69,25 +92,43 @@ def dead_units(run: Evidence) -> Symptom | None:
     )
 
 
-def _serves_the_task(run: Evidence, layer: str) -> bool:
+def _cosine(snapshot: "Snapshot", layer: str) -> float:
+    """Means over many tokens are alike in any network, so for those it is the tokens that count."""
+    return snapshot.token_cosines.get(layer, value(snapshot, layer, "mean_cosine"))
+
+
+def _is_cone(run: Evidence, snapshot: "Snapshot", layer: str) -> bool:
+    cosine, now, start = _cosine(snapshot, layer), skill(snapshot, layer), skill(run.start, layer)
+    has_learned = now.share > start.share + 2 * now.error
+    return cosine > _CONE and 1 - cosine < (1 - _cosine(run.start, layer)) / 10 and not has_learned
+
+
+def _is_line(run: Evidence, snapshot: "Snapshot", layer: str) -> bool:
     """A head with one or two outputs needs one direction, and training then discards the others."""
-    now, start = skill(run.now, layer), skill(run.start, layer)
-    return now.share > 4 * now.error and now.share > start.share - 2 * now.error
+    now, start = skill(snapshot, layer), skill(run.start, layer)
+    needs_few = "knn_r2" in snapshot.scalars.get(layer, {}) or snapshot.chance > _FEW_CLASSES
+    keeps_its_classes = now.share > max(4 * now.error, start.share - 2 * now.error)
+    if needs_few or keeps_its_classes or snapshot.token_cosines.get(layer, 1) < 0.9:
+        return False
+    size = value(snapshot, layer, "participation_ratio")
+    return size < _ONE_DIRECTION and value(run.start, layer, "participation_ratio") > 2 * size
 
 
-def _collapse_symptom(run: Evidence, layer: str) -> str | None:
+def _collapse_symptom(run: Evidence, before: "Snapshot", layer: str) -> str | None:
+    """It must last and not recede, since a language model passes through a narrow cone as it warms up."""
     if radius(run.now, layer) == 0:
         return "Every sample gives the same output"
-    if _serves_the_task(run, layer):
-        return None
-    cosine, first_cosine = (value(snapshot, layer, "mean_cosine") for snapshot in (run.now, run.start))
-    if cosine > _CONE and 1 - cosine < (1 - first_cosine) / 10:
+    both, since = (before, run.now), f"at step {run.start.step}"
+    cosine, size = _cosine(run.now, layer), value(run.now, layer, "participation_ratio")
+    if all(_is_cone(run, each, layer) for each in both) and 1 - cosine < 1.2 * (1 - _cosine(before, layer)) + 1e-4:
+        rows = "tokens" if layer in run.now.token_cosines else run.now.points
         return (
-            f"All samples point one way: mean_cosine is {cosine:.4f}, from {first_cosine:.3f} at step {run.start.step}"
+            f"All {rows} point one way: their mean cosine is {cosine:.4f}, from {_cosine(run.start, layer):.3f} {since}"
         )
-    size, first_size = (value(snapshot, layer, "participation_ratio") for snapshot in (run.now, run.start))
-    if size < _ONE_DIRECTION and first_size > 2 * size:
-        numbers = f"participation_ratio is {size:.2f}, from {first_size:.1f} at step {run.start.step}"
+    if all(_is_line(run, each, layer) for each in both):
+        numbers = (
+            f"participation_ratio is {size:.2f}, from {value(run.start, layer, 'participation_ratio'):.1f} {since}"
+        )
         return f"Samples differ in one direction only: {numbers}"
     return None
 
@@ -96,8 +137,10 @@ def _collapse_symptom(run: Evidence, layer: str) -> str | None:
 def collapse(run: Evidence) -> Symptom | None:
     if not _has_trained(run) or run.now.samples < _ENOUGH_ROWS:
         return None
-    found = {layer: text for layer in layers(run.now) if (text := _collapse_symptom(run, layer))}
-    if not found:
+    # With many measurements, the one just before would say little about whether it lasts.
+    before = run.at(run.now.step - max(1, (run.now.step - run.start.step) // 4))
+    found = {layer: text for layer in layers(run.now) if (text := _collapse_symptom(run, before, layer))}
+    if not _leaves_its_block(run, found):
         return None
     advice = "Check the learning rate, and whether a constant output satisfies the loss, as without a stop-gradient."
     return Symptom(list(found), f"{next(iter(found.values()))}. {advice}")

@@ -1,5 +1,6 @@
 """A finding, what a rule sees, and the list of rules."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -51,6 +52,10 @@ class Evidence:
     @property
     def now(self) -> "Snapshot":
         return self.history[-1]
+
+    def at(self, step: int) -> "Snapshot":
+        """The last snapshot up to `step`, or else the first."""
+        return self.history[max(0, bisect_right(self.history, step, key=lambda snapshot: snapshot.step) - 1)]
 
 
 Check = Callable[[Evidence], Symptom | None]

@@ -13,16 +13,15 @@ if TYPE_CHECKING:
 # Behind a layer that starts at zero, the first updates have no gradient.
 _STILL_STEPS = 10
 _MOST_GAP = 0.2
-_MOST_LOSS = 0.25
+_MOST_LOSS = 0.15
 
 
 @rule("non_finite", "scale", "dead_units", "collapse", "input_scale")
 def not_learning(run: Evidence) -> Symptom | None:
-    if not run.now.still or not run.now.moved:
+    if not run.now.moved or run.now.step - run.start.step < _STILL_STEPS:
         return None
-    earlier = next((s for s in reversed(run.history) if s.step <= run.now.step - _STILL_STEPS), None)
     # A layer that was unfrozen since then has not had its turn.
-    found = [layer for layer in run.now.still if earlier is not None and layer in earlier.still]
+    found = [layer for layer in run.now.still if layer in run.at(run.now.step - _STILL_STEPS).still]
     if not found:
         return None
     return Symptom(

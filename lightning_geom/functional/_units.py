@@ -72,6 +72,12 @@ def unit_quantities(units: Units) -> dict[str, Tensor]:
     return {name: value.where(rms.isfinite(), math.nan) for name, value in found.items()}
 
 
+def mean_share(means: Tensor, width: int, units: Units) -> Tensor:
+    """The share of the tokens' squared size that lies in their common mean. `means` has that of each sample."""
+    centroid = means.mean(0, dtype=torch.float64)
+    return (centroid @ centroid / (width * units.squares / units.entries)).clamp(max=1)
+
+
 def usual_unit_axis(x: Tensor, unit_axis: int | None) -> int:
     if unit_axis is None:
         return 1 if x.ndim > 3 else x.ndim - 1

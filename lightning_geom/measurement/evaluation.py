@@ -17,7 +17,7 @@ from lightning_geom.functional._neighbours import chance_accuracy
 from lightning_geom.functional._quantities import Geometry, Samples
 from lightning_geom.functional._spectrum import rows_with
 from lightning_geom.functional._statistics import Results, histogram
-from lightning_geom.functional._units import Units
+from lightning_geom.functional._units import Units, mean_share
 from lightning_geom.measurement.faults import Faults
 from lightning_geom.measurement.options import Options
 from lightning_geom.measurement.snapshot import Histogram, Snapshot
@@ -176,6 +176,9 @@ def evaluate(
             broken.append(tap.name)
         elif cloud.radius == 0:
             dead.append(tap.name)
+        is_averaged = plan.tokens is None and tap.token_axis is not None and tap.pooling in (None, "auto", "mean")
+        if is_averaged and layer.units is not None and not tap.is_signal:
+            snapshot.token_cosines[tap.name] = float(mean_share(cloud.rows, tap.width, layer.units))
         if draws_maps and cloud.finite:
             snapshot.maps[tap.name] = point_map(layer.sketched).cpu().numpy()
         if starts is not None and options.needs("start"):

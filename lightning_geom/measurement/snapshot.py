@@ -35,6 +35,8 @@ class Snapshot:
         points: What the rows were: `"samples"` or `"tokens"`.
         split: `"train"`, `"validation"` or `"test"`, if the probe is such data of a Trainer.
         chance: The `knn_accuracy` of random neighbours, or NaN without classes.
+        token_cosines: By layer that is averaged over tokens, the share of the tokens' squared size that lies in their
+            mean. That is about their mean cosine.
         still: The modules whose trainable weights have not changed since the first measurement.
         moved: How many modules' weights have.
         inputs: In the first snapshot, by input that no weights touch: its entries' `mean`, `std` and `largest` size.
@@ -58,6 +60,7 @@ class Snapshot:
     points: str = "samples"
     split: str = ""
     chance: float = math.nan
+    token_cosines: dict[str, float] = field(default_factory=dict)
     still: list[str] = field(default_factory=list)
     moved: int = 0
     inputs: dict[str, dict[str, float]] = field(default_factory=dict)

@@ -1,9 +1,9 @@
 "use strict";
-// Names come from users. They go into the page as text nodes, and into Plotly, which reads tags, only escaped.
+// Names come from users. They go into the page as text nodes, and into Plotly, which reads tags and $, only escaped.
 
 const $ = (id) => document.getElementById(id);
 const data = JSON.parse($("data").textContent);
-const COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c564b", "#7f3fbf", "#8a9a00"];
+const COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c8c8c", "#8c564b", "#7f3fbf", "#8a9a00"];
 const DASHES = { random: "dot", start: "dash", latest: "solid" };
 const QUANTITY_OF = { non_finite: "rms", collapse: "participation_ratio", dead_units: "dead_units", scale: "scale",
   not_learning: "cka_to_start", input_scale: "rms", data_mismatch: "rms" };
@@ -13,7 +13,7 @@ const layers = data.layers.map(([name]) => name);
 const steps = [...new Set(data.runs.flatMap((run) => run.steps))].sort((a, b) => a - b);
 data.runs.forEach((run, k) => Object.assign(run, { colour: COLOURS[k % COLOURS.length], shown: true }));
 
-const escaped = (text) => String(text).replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
+const escaped = (text) => String(text).replace(/[&<>$]/g, (sign) => `&#${sign.charCodeAt(0)};`);
 const number = (value, digits) => (Number.isNaN(value) ? "n/a" : String(Number(value.toPrecision(digits))));
 const own = (table, name) => (table && Object.hasOwn(table, name) ? table[name] : undefined);
 const shownRuns = () => data.runs.filter((run) => run.shown);

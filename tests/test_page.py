@@ -1,0 +1,164 @@
+"""The interactive report, in Chromium."""
+
+import math
+import shutil
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from lightning_geom import Finding, Tracker, measure
+from lightning_geom.reporting import Run, load_run, write_report
+from lightning_geom.reporting.names import distinct_names, short_names
+from tests import models as m
+from tests import reference
+from tests.test_findings import Model, blobs, fit, kill
+from tests.test_monitor import csv_rows
+from tests.test_report import FORMAT_1, NAMES, monitor  # noqa: F401
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not shutil.which("chromium"):
+        pytest.skip("needs chromium on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@contextmanager
+def opened(browser, path, width=1280):
+    address, problems, requests = Path(path).absolute().as_uri(), [], []
+    page = browser.new_page(viewport={"width": width, "height": 800})
+    page.on("console", lambda message: problems.append(message.text))
+    page.on("pageerror", problems.append)
+    page.on("dialog", problems.append)
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto(address)
+    page.wait_for_selector("body[data-ready]")
+    yield page
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    page.close()
+    assert problems == [] and [url for url in requests if not url.startswith("data:")] == [address]
+
+
+def curves(page, chart):
+    return page.evaluate(f"Object.fromEntries(document.getElementById('{chart}').data.map(t => [t.name, t.y]))")
+
+
+@pytest.mark.browser
+def test_exploring_gives_the_values_of_the_csv_file(browser):
+    callback = fit(Model(kill, lr=1e-3), report=True, extra_probes={"other": blobs(2)})
+    rows = {(int(r["step"]), r["layer"], r["quantity"]): float(r["value"]) for r in csv_rows(callback.dirpath)}
+    with opened(browser, callback.dirpath / "report.html") as page:
+        for part in ("#findings", "details", "#overview section"):
+            assert page.locator(part).first.bounding_box()["y"] < 600, "it is on the first screen"
+        page.select_option("#quantity", "angle_order")
+        page.select_option("#layer", label="net.1")
+        page.focus("#slider")
+        for _ in range(3):
+            page.keyboard.press("ArrowLeft")
+        assert page.inner_text("#step") == "8"
+        shown = [float(text) for text in page.locator(".value").all_inner_texts()]
+        other = callback.probes["other"].history[1].scalars["net.1"]["angle_order"]
+        assert shown == pytest.approx([rows[8, "net.1", "angle_order"], other], rel=1e-5)
+        assert curves(page, "depth")["run, step 8"][1:] == pytest.approx(
+            [rows[8, f"net.{k}", "angle_order"] for k in (1, 3, 5)]
+        )
+        assert curves(page, "time")["run, net.1"] == pytest.approx(
+            [rows[k, "net.1", "angle_order"] for k in range(0, 33, 8)]
+        )
+
+        point = page.locator("#time .scatterlayer .trace").first.locator(".point").nth(2)
+        point.scroll_into_view_if_needed()
+        point.hover(force=True)
+        assert f"16: {rows[16, 'net.1', 'angle_order']:.3f}"[:-1] in page.locator("#time .hovertext").text_content()
+
+        page.click("#findings button")
+        assert (page.input_value("#quantity"), page.inner_text("#step")) == ("dead_units", "16")
+        assert float(page.locator(".value").first.inner_text()) == pytest.approx(rows[16, "net.3", "dead_units"])
+        assert [page.locator(f"#map-{stage} .point").count() for stage in ("start", "latest")] == [256, 256]
+        assert page.locator("#histograms .plot").count() == 4
+        page.get_by_label("probe other").uncheck()
+        assert page.locator(".value").count() == 1
+
+
+@pytest.mark.browser
+def test_names_and_messages_stay_text(browser, monitor):  # noqa: F811
+    run, attack = load_run(monitor.dirpath), "</script><img src=x onerror=alert(1)><!--"
+    run.history[-1].colours = ['<a href="http://localhost">x</a>', "__proto__"] * 24
+    run = replace(run, name=attack, findings=[Finding("scale", [attack], 0, None, attack)], warnings=[attack])
+    write_report(run, FORMAT_1, path="page.html")
+    with opened(browser, "page.html", width=390) as page:
+        assert page.inner_text("#findings").count(attack) == 5
+        assert set(NAMES) <= set(page.locator("#layer option").all_inner_texts())
+        assert set(NAMES) <= set(page.locator("#depth .xtick").all_text_contents())
+        assert '<a href="http://localhost">x</a>' in page.inner_text("#classes") and "<b>cat" in page.inner_text(
+            ".cards"
+        )
+        widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
+        assert len(widths) >= 3 * 24 and min(widths) > 0
+
+
+@pytest.mark.browser
+@pytest.mark.filterwarnings("ignore:NaN or infinite")
+@pytest.mark.parametrize("case", ["NaN", "no labels", "targets"])
+def test_odd_runs_give_a_useful_page(browser, case):
+    net, (x, y) = m.mlp(), m.vectors()
+    net.fc2.weight.data[0, 0] = math.nan if case == "NaN" else 1
+    snapshot = measure(net, {"NaN": (x, y), "no labels": x, "targets": (x, x[:, 0])}[case])
+    write_report(snapshot, path="page.html")
+    with opened(browser, "page.html") as page:
+        assert ("non_finite at relu2" if case == "NaN" else "No findings") in page.inner_text("#findings")
+        assert (page.inner_text(".value") == "n/a") == (case == "NaN")
+        page.select_option("#layer", label="relu1")
+        for quantity in page.locator("#quantity option").all_inner_texts()[::5]:
+            page.select_option("#quantity", quantity)
+        page.select_option("#quantity", "participation_ratio")
+        assert float(page.inner_text(".value")) == pytest.approx(snapshot.scalars["relu1"]["participation_ratio"], 1e-5)
+        assert page.locator("#map-latest .point").count() == 48 and page.locator("#histograms .plot").count() > 0
+
+
+def test_a_long_run_stays_under_10_mb():
+    net = nn.Sequential(*(part for _ in range(16) for part in (nn.Linear(8, 8), nn.Tanh())))
+    snapshot = measure(net, m.vectors(200))
+    snapshot.maps = {layer: np.tile(rows, (5, 1)) for layer, rows in snapshot.maps.items()}
+    write_report(Run("long", [replace(snapshot, step=k) for k in range(2000)], snapshot), path="page.html")
+    assert len(snapshot.scalars) == 17 and Path("page.html").stat().st_size < 10e6
+
+
+def test_the_map_shows_the_principal_components_and_the_boundary_points():
+    x, y = m.vectors(90)
+    x = x * torch.tensor([5, 3, 1, 1, 1, 1, 1, 1])
+    tracker = Tracker(nn.Sequential(nn.Tanh()), (x, y), dirpath="run", report=False)
+    for _ in range(3):
+        tracker.measure()
+    left, values, _ = np.linalg.svd(reference.rows(x - x.mean(0)), full_matrices=False)
+    expected, history = abs(left[:, :2] * values[:2]), load_run("run").history
+    assert abs(history[-1].maps["input"][:, :2]) == pytest.approx(expected / expected.max(), abs=2e-3)
+    closest = reference.boundary(reference.distances(reference.rows(x)), y.numpy())[3]
+    assert set(history[0].maps["input"][:, 2].nonzero()[0]) == set(closest)
+    assert history[0].colours == [str(int(label)) for label in y] and history[1].maps == tracker.history[1].maps == {}
+
+
+def test_short_names_keep_the_part_that_differs():
+    names = [
+        f"model.0.auto_model.encoder.layer.{k}{end}"
+        for k in range(6)
+        for end in (".intermediate.intermediate_act_fn", "")
+    ]
+    short = short_names(["input", *names])
+    assert len(set(short.values())) == 13 and short["input"] == "input" and max(map(len, short.values())) <= 24
+    assert all(str(k // 2) in short[name] for k, name in enumerate(names))
+    towers = short_names([f"{tower}_model.encoder.layers.0.mlp.activation" for tower in ("text", "vision")], 16)
+    assert len(set(towers.values())) == 2
+
+
+def test_runs_of_one_name_are_told_apart():
+    folders = ["/out/lr=1/geometry", "/out/lr=2/geometry", "/x", "", ""]
+    assert distinct_names(["a", "a", "b", "c", "c"], folders) == ["a (lr=1)", "a (lr=2)", "b", "c #4", "c #5"]

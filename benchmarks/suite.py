@@ -3,7 +3,7 @@
 import logging
 import warnings
 
-from benchmarks import boundary, measuring, training
+from benchmarks import boundary, measuring, page, training
 from benchmarks.harness import Bench, Row
 
 SUITE = {
@@ -18,6 +18,7 @@ SUITE = {
         boundary.boundary,
         boundary.scaling,
         training.repeated,
+        page.page,
     )
 }
 

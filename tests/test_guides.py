@@ -56,3 +56,8 @@ def test_other_loops(example, name, steps):
 def test_a_curve_follows_what_the_model_learns(example, name):
     scores, curve = example(name)
     assert scores[-1] > scores[0] + 0.2 and curve[-1] > curve[0] + 0.04 and np.corrcoef(scores, curve)[0, 1] > 0.6
+
+
+@pytest.mark.parametrize("name", ["overfitting", "forgetting"])
+def test_a_guide_ends_with_its_finding(example, name):
+    assert [finding.kind for finding in example(name).findings] == [name]

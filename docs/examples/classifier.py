@@ -22,9 +22,9 @@ def small_mlp() -> nn.Sequential:
 
 
 class Classifier(LightningModule):
-    def __init__(self, net: nn.Module) -> None:
+    def __init__(self, net: nn.Module, lr: float) -> None:
         super().__init__()
-        self.net = net
+        self.net, self.lr = net, lr
 
     def forward(self, x: Tensor) -> Tensor:
         return self.net(x)
@@ -33,9 +33,9 @@ class Classifier(LightningModule):
         return nn.functional.cross_entropy(self(batch[0]), batch[1])
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters(), 1e-3)
+        return torch.optim.Adam(self.parameters(), self.lr)
 
 
-def fit(net: nn.Module, x: Tensor, y: Tensor, epochs: int, *callbacks: Callback) -> None:
+def fit(net: nn.Module, x: Tensor, y: Tensor, epochs: int, *callbacks: Callback, lr: float = 1e-3) -> None:
     trainer = Trainer(max_epochs=epochs, callbacks=list(callbacks), logger=False, enable_checkpointing=False, devices=1)
-    trainer.fit(Classifier(net), DataLoader(TensorDataset(x, y), 64, shuffle=True))
+    trainer.fit(Classifier(net, lr), DataLoader(TensorDataset(x, y), 64, shuffle=True))

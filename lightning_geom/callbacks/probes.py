@@ -55,11 +55,10 @@ class Probes:
         if seen == self._seen and not has_checked:
             return
         self._seen = seen
-        with self.clock.running():
+        with self.clock.running(), self.faults.on_all_ranks(self.ranks, "Reporting"):
             new = update_findings(main.state, self.extras, self.ignore, self.faults)
-            with self.faults.on_all_ranks(self.ranks, "Reporting"):
-                if main.outputs is not None:
-                    main.outputs.findings(main.state, new, self.moment.logger_step)
+            if main.outputs is not None:
+                main.outputs.findings(main.state, new, self.moment.logger_step)
 
     def _check_training(self, is_last_chance: bool) -> bool:
         return self.training_check is not None and self.training_check.tick(self.moment.step, is_last_chance)

@@ -18,7 +18,7 @@ def map_stride(count: int) -> int:
 def principal_coordinates(gram: Tensor) -> Tensor:
     """N x 2, along the two directions of most variance. A few rounds of subspace iteration are enough for a picture."""
     count = len(gram)
-    scaled = (gram / gram.trace().clamp(min=torch.finfo(gram.dtype).tiny)).float()
+    scaled = (gram / gram.trace().clamp(min=torch.finfo(gram.dtype).tiny)).float().nan_to_num_(0, 0, 0)
     basis = torch.randn(count, min(count, _DIRECTIONS), generator=seeded("map"), device="cpu", dtype=torch.float32).to(
         gram.device
     )

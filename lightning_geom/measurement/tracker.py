@@ -21,7 +21,7 @@ from lightning_geom.measurement.overview import Clock
 from lightning_geom.measurement.planning import plan_measurement
 from lightning_geom.measurement.prepared import Prepared
 from lightning_geom.measurement.resuming import changed_curves, settings_of
-from lightning_geom.measurement.reviewing import update_findings
+from lightning_geom.measurement.reviewing import update_findings, warn_of_failed_rule
 from lightning_geom.measurement.sealing import probe_key
 from lightning_geom.measurement.snapshot import Snapshot
 from lightning_geom.measurement.state import State
@@ -264,17 +264,19 @@ class Tracker:
         return snapshot
 
     def _note_movement(self, snapshot: Snapshot) -> None:
-        """Only weights that have not moved yet are looked at, so this soon costs nothing."""
+        """Only trainable weights that have not moved yet are looked at, so this soon costs nothing."""
         runtime, state, trained = self._runtime, self._state, self._prepare().plan.trained
         modules = layer_modules(runtime.model)
-        watched = {name: modules[name] for name in trained if state.unmoved is None or name in state.unmoved}
+        paused = runtime.paused_parameters()
         with runtime.ranks.together():
-            now = checksums(watched, runtime.ranks, runtime.sharded)
-            start = now if state.unmoved is None else state.unmoved
-            state.unmoved = {name: total for name, total in now.items() if start[name] == total}
-            paused = runtime.paused_parameters()
-            snapshot.still = runtime.ranks.broadcast([n for n in state.unmoved if is_trainable(modules[n], paused)])
-        snapshot.moved = (self.history[-1].moved if self.history else 0) + len(now) - len(state.unmoved)
+            if state.unmoved is None:
+                state.unmoved = checksums({name: modules[name] for name in trained}, runtime.ranks, runtime.sharded)
+            start = state.unmoved
+            names = runtime.ranks.broadcast([n for n in trained if n in start and is_trainable(modules[n], paused)])
+            now = checksums({name: modules[name] for name in names}, runtime.ranks, runtime.sharded)
+        state.unmoved = {name: total for name, total in start.items() if now.get(name, total) == total}
+        snapshot.still = [name for name in names if name in state.unmoved]
+        snapshot.moved = (self.history[-1].moved if self.history else 0) + len(start) - len(state.unmoved)
 
     def _check_training(self, batches: list[Batch], step: int) -> None:
         """Read the inputs of these batches, which the first rank has, in the way that the probe's are read."""
@@ -300,7 +302,10 @@ class Tracker:
                 load_weights(self._runtime.model, weights)
             earlier_starts = dict(state.start)
             snapshot = self._snapshot(state.start)
-            self._note_movement(snapshot)
+            try:
+                self._note_movement(snapshot)
+            except Exception as error:  # Unusual weights must not cost the measurement.
+                warn_of_failed_rule(self._faults, "not_learning", error)
         snapshot.step, snapshot.epoch = step, epoch
         if is_first_of_this_run and state.history:
             self._faults.note(changed_curves(state.history[-1], snapshot, state.settings, settings))

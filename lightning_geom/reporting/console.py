@@ -1,10 +1,12 @@
 """What the terminal shows at the end of a fit."""
 
+import math
 import textwrap
 
 from lightning_geom.measurement.overview import Clock, overview
 from lightning_geom.measurement.state import State
 from lightning_geom.reporting.locations import Location
+from lightning_geom.reporting.tables import short_number
 
 _WIDTH = 110
 
@@ -15,8 +17,9 @@ def _table(state: State) -> list[str]:
     lines = [f"Geometry at step {first.step} > {last.step}, of {last.features_layer}"]
     for name, value in now.items():
         where = "  (worst layer)" if name in ("dead_units", "outlier_ratio") else ""
-        before = f"{start[name]:.3g}" if name in start else ""
-        lines.append(f"  {name:<23}{before:>9} > {value:<9.3g}{where}".rstrip())
+        lines.append(
+            f"  {name:<23}{short_number(start.get(name, math.nan)):>9} > {short_number(value):<9}{where}".rstrip()
+        )
     return lines
 
 

@@ -1,6 +1,5 @@
 """The self-contained HTML report."""
 
-import math
 from dataclasses import replace
 from importlib.resources import files
 from os import PathLike
@@ -13,7 +12,7 @@ from lightning_geom.reporting.files import replace_file
 from lightning_geom.reporting.locations import RemotePath, locate
 from lightning_geom.reporting.page_data import page_data
 from lightning_geom.reporting.stored import Run
-from lightning_geom.reporting.tables import as_runs, check_layer, layer_table
+from lightning_geom.reporting.tables import as_runs, check_layer, layer_table, short_number
 
 
 def _with_probes(runs: list[Run]) -> list[Run]:
@@ -33,7 +32,7 @@ def _description(run: Run) -> list[list[str]]:
 def render_page(runs: list[Run], layer: str | None = None) -> str:
     check_layer(runs, layer)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters["number"] = lambda value: "n/a" if math.isnan(value) else f"{value:.3g}"
+    environment.filters["number"] = short_number
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     template, style, script = (
         files(__package__).joinpath(f"report.{kind}").read_text(encoding="utf-8")

@@ -1,5 +1,6 @@
 """The runs, quantities and stages that the report and the still figures both show."""
 
+import math
 from dataclasses import replace
 from os import PathLike
 from typing import Any
@@ -54,6 +55,10 @@ def as_runs(sources: tuple[Any, ...]) -> list[Run]:
 def check_layer(runs: list[Run], layer: str | None) -> None:
     if layer is not None and layer not in layers_of(runs):
         raise ValueError(unknown("layer", layer, layers_of(runs)))
+
+
+def short_number(number: float) -> str:
+    return "n/a" if math.isnan(number) else f"{number:.3g}"
 
 
 def axis_label(quantity: str) -> str:

@@ -63,6 +63,7 @@ class Plan:
     pairs: tuple[str, str] | None
     tokens: TokenPlan | None
     has_extra_blocks: bool
+    is_sharded: bool
     fixed_inputs: list[str]  # The inputs that no weights have touched.
     entrances: list[Tap]  # What the first weights get of those.
     trained: list[str]  # The modules with a matrix of weights on which the result depends.
@@ -71,7 +72,7 @@ class Plan:
         """Run one batch, inside `Runtime.passes`."""
         for (name, attribute), value in self.first_state.items():
             setattr(modules[name], attribute, map_tensors(value, Tensor.clone))
-        Reader(modules, taps, count, take).read(self.caller, self.mask_fn, batch)
+        Reader(modules, taps, count, take).read(self.caller, self.mask_fn, batch, self.is_sharded)
 
 
 class _Planner:
@@ -319,6 +320,7 @@ class _Planner:
             label_use=label_use,
             pairs=self._pairs(taps),
             tokens=tokens,
+            is_sharded=self._runtime.sharded,
             fixed_inputs=[tap.name for tap in fixed],
             entrances=entrance_taps(survey, self._maker, fixed),
             trained=self._trained(),

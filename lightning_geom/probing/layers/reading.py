@@ -36,7 +36,7 @@ class Reader(Watcher):
         self._fields: list[Tensor] = []
         self._waiting: list[tuple[Tap, Tensor]] = []
         self._unseen = {tap.name for tap in taps}
-        self._stops = False
+        self._stops_on_entering = False
 
     def arranged(self, tap: Tap, tensor: Tensor) -> None:
         """Sees each tapped tensor, with the samples first and then any padded positions."""
@@ -76,16 +76,22 @@ class Reader(Watcher):
         for tap in self._taps:
             if tap.place == Place(site, "input") and (given := main_input(arguments)) is not None:
                 self._take(tap, given)
+        if self._stops_on_entering:
+            self._stop_if_done()
+
+    def _stop_if_done(self) -> None:
+        if not self._unseen and not self._waiting:
+            raise StopPass
 
     def leave(self, site: Site, output: Any) -> None:
         for tap in self._taps:
             if tap.place == Place(site, "output") and tap.index < len(found := activations(output)):
                 self._take(tap, found[tap.index])
-        if self._stops and not self._unseen and not self._waiting:
-            raise StopPass
+        self._stop_if_done()
 
-    def read(self, caller: Caller, mask_fn: MaskFn | None, batch: Any) -> None:
-        self._fields, self._stops = tensors(batch), caller.is_step
+    def read(self, caller: Caller, mask_fn: MaskFn | None, batch: Any, is_sharded: bool = True) -> None:
+        """A sharded unit that has been entered must also be left."""
+        self._fields, self._stops_on_entering = tensors(batch), not is_sharded
         for mask in self._wanted_masks:
             if mask.site is None:
                 source = self._fields[mask.key] if isinstance(mask.key, int) else None

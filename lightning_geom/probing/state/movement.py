@@ -15,13 +15,16 @@ def _checksum(parameter: Tensor) -> Tensor:
     """A sum of bit patterns is exact, so it is the same on any device and for any sharding."""
     data = parameter.detach()
     data = (data.to_local() if hasattr(data, "to_local") else data).flatten()
-    return data.view(_INTEGERS.get(data.element_size(), torch.int32)).sum(dtype=torch.int64)
+    # In parts, since the sum first widens its input.
+    parts = data.view(_INTEGERS.get(data.element_size(), torch.int32)).split(1 << 22)
+    return torch.stack([part.sum(dtype=torch.int64) for part in parts]).sum()
 
 
 def _weights(module: nn.Module) -> list[Tensor]:
     """Biases are left out: before a normalisation they have no gradient."""
     named = module.named_parameters(recurse=False)
-    return [p for name, p in named if "bias" not in name and not is_lazy(p) and p.layout == torch.strided]
+    usable = [(name, p) for name, p in named if not is_lazy(p) and p.is_floating_point() and p.layout == torch.strided]
+    return [p for name, p in usable if "bias" not in name]
 
 
 def checksums(modules: dict[str, nn.Module], ranks: Ranks, is_sharded: bool) -> dict[str, int]:

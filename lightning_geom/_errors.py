@@ -37,6 +37,10 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" + ("" if number == 1 else "s")
+
+
 def describe(error: BaseException) -> str:
     return str(error) if isinstance(error, ProbeError) else f"{type(error).__name__}: {error}"
 

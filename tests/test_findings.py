@@ -87,7 +87,7 @@ class Collapses(Model):
 
 
 def test_collapse():
-    kinds = [finding.kind for finding in fit(Collapses(lr=3e-3), layers="net.4").findings]
+    kinds = [finding.kind for finding in fit(Collapses(lr=3e-3), epochs=30, every_n_epochs=15, layers="net.4").findings]
     assert kinds == ["collapse"]
 
 
@@ -104,6 +104,46 @@ def test_weights_that_never_move():
     model = Model(lr=1e-3)
     model.net[4].register_forward_pre_hook(lambda _, args: args[0].detach())
     assert fit(model).findings[0].layers == ["net.0", "net.2"]
+
+
+def test_a_run_in_which_nothing_moves():
+    model = Model()
+    model.groups = list(Model().parameters())
+    (finding,) = fit(model).findings
+    assert (finding.kind, finding.step, len(finding.layers)) == (
+        "not_learning",
+        32,
+        4,
+    ) and "nor have any" in finding.message
+
+
+def test_a_short_plateau_and_targets_far_from_0_are_no_collapse():
+    class Regresses(Model):
+        def loss(self, batch):
+            return F.mse_loss(self(batch[0])[:, 0], batch[1])
+
+    assert fit(Collapses(lr=3e-3), epochs=10, layers="net.4").findings == []
+    train, validation = ((x / 20, 150 + x[:, 0]) for x, _ in (blobs(0), blobs(1)))
+    callback = fit(Regresses(lr=3e-3), train, validation, epochs=30, every_n_epochs=15)
+    assert callback.history[-1].scalars["net.5"]["mean_cosine"] > 0.9995 and callback.findings == []
+
+
+def test_lagging_batch_norm_statistics_are_no_finding(caplog):
+    model = Model(lr=1e-4)
+    for place in (5, 3, 1):
+        model.net[place - 1].weight.data /= 100
+        model.net.insert(place, nn.BatchNorm1d(40, momentum=0.01))
+    caplog.set_level(logging.INFO)
+    callback = fit(model)
+    assert callback.history[-1].scalars["net.8"]["scale"] < 1e-4 and callback.findings == []
+    assert callback.history[0].lagging == [] and "From net.2 on, BatchNorm's running statistics" in caplog.text
+
+
+def test_nan_in_the_training_data():
+    x, y = blobs()
+    x[5, 0] = math.nan
+    (finding,) = fit(Model(), (x, y)).findings
+    assert finding.layers == ["input"] and "first training batches" in finding.message
 
 
 def test_frozen_paused_and_unused_weights_are_no_finding():
@@ -126,9 +166,9 @@ def scaled(factor, offset=0.0, seed=0):
     return x * factor + offset, y
 
 
-@pytest.mark.parametrize("factor", [100, 1e-3])
-def test_input_scale(factor):
-    callback = fit(Model(), scaled(factor), scaled(factor, seed=1))
+@pytest.mark.parametrize(("factor", "offset"), [(100, 0), (1e-3, 0), (1e-3, -0.4)])
+def test_input_scale(factor, offset):
+    callback = fit(Model(), scaled(factor, offset), scaled(factor, offset, seed=1))
     assert found(callback) == [("input_scale", "net.0", 8)]
     assert (
         f"standard deviation {float(scaled(factor, seed=1)[0].std(correction=0)):.3g}" in callback.findings[0].message
@@ -192,6 +232,12 @@ def test_ignore():
     assert fit(Model(kill, lr=1e-3), ignore=["dead_units"]).findings == []
     with pytest.raises(ValueError, match=r"`ignore` 'dead'\. The nearest are: dead_units"):
         GeometryMonitor(ignore="dead")
+    with pytest.raises(TypeError, match="`ignore` must list kinds"):
+        GeometryMonitor(ignore=True)
+    hidden = fit(
+        Model(lambda net: net[2].bias.sub_(1e6), lr=1e-3), scaled(100), scaled(100, seed=1), ignore="input_scale"
+    )
+    assert found(hidden) == [("dead_units", "net.3", 16)]
 
 
 def test_findings_survive_a_resume_and_are_stored(caplog):

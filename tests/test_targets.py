@@ -145,3 +145,9 @@ def test_bad_pairs():
     for pairs in ("net", ("net",), ("net", "net"), ("net", "o*")):
         with pytest.raises(ValueError, match="`pairs` must be the names of two layers"):
             measure(Towers(), two_views(), pairs=pairs)
+
+
+@pytest.mark.parametrize(("name", "advice"), [("knn_r2", "`label_fn`"), ("retrieval_accuracy", "`pairs`")])
+def test_a_quantity_that_was_asked_for_says_what_it_lacks(name, advice):
+    with pytest.warns(GeometryWarning, match=f"{name} is left out.*{advice}"):
+        measure(m.mlp(), m.vectors(), metrics=[name])

@@ -1,6 +1,6 @@
 """`points="tokens"`. Each row is found again in what plain hooks saw, by its value alone."""
 
-from collections import Counter
+from collections import Counter, OrderedDict
 
 import numpy as np
 import pytest
@@ -261,3 +261,13 @@ def test_labels_that_fit_no_layer_and_the_advice():
         assert "knn_accuracy" not in measure(net, data, points="tokens").scalars["2"]
     advised = measure(net, data, points="tokens", label_fn=lambda batch: F.pad(batch[1], (0, 1), value=-100))
     assert advised.samples == 12 * 8 and np.isfinite(advised.scalars["2"]["knn_accuracy"])
+
+
+def test_a_u_nets_features_are_those_before_its_head():
+    parts = Segmenter().net
+    net = nn.Sequential(OrderedDict(encoder=parts[:4], decoder=parts[4:], last=nn.Sigmoid()))
+    data = pictures()["image"], pictures()["image"].argmax(1)
+    assert [measure(net, data, points=each).features_layer for each in ("samples", "tokens")] == [
+        "encoder.3",
+        "decoder.5",
+    ]

@@ -58,12 +58,12 @@ def missing_value(run: Run) -> Expected:
 
 
 def no_stop_gradient(run: Run) -> Expected:
-    run.loss = partial(siamese_loss, stops_gradient=False)
+    run.loss, run.steps = partial(siamese_loss, stops_gradient=False), 480
     return Expected("collapse", "net.encoder", onset=1)
 
 
 def no_negatives(run: Run) -> Expected:
-    run.loss = lambda net, x, _: -torch.cosine_similarity(*net.views(x)).mean()
+    run.loss, run.steps = lambda net, x, _: -torch.cosine_similarity(*net.views(x)).mean(), 480
     return Expected("collapse", "net.encoder", onset=1)
 
 
@@ -76,12 +76,12 @@ def tokens_pulled_together(run: Run) -> Expected:
         hidden.clear()
         return cross_entropy(net, x, y) - 1000 * torch.cosine_similarity(hidden[0], hidden[0].roll(1, 1), 2).mean()
 
-    run.loss, run.lr, run.options = loss, 0.01, {"points": "tokens"}
+    run.loss, run.lr, run.steps, run.options = loss, 0.01, 480, {"points": "tokens"}
     return Expected("collapse", "net.blocks", onset=1)
 
 
 def learning_rate_far_too_high(run: Run) -> Expected:
-    run.lr = 0.5
+    run.lr, run.steps = 0.5, 480
     return Expected("collapse scale", "net.blocks", onset=1)
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
+from lightning_geom._errors import counted
 from lightning_geom.findings.finding import Evidence, Symptom, rule
 from lightning_geom.findings.readings import gain, layers, radius, ratio, skill, value
 
@@ -19,7 +20,13 @@ _FIRST_STEPS = 5
 _DEAD_SHARE = 0.8
 _LEAST_GAIN, _MOST_GAIN, _MOST_CHANGE = 1e-4, 1e4, 300
 _ONE_DIRECTION, _CONE = 1.3, 0.995
+_PLATEAU_STEPS = 100
 _FEW_CLASSES = 0.3  # As the accuracy of chance.
+
+
+def _settled_layers(run: Evidence) -> list[str]:
+    """Behind lagging BatchNorm statistics, a healthy network looks dead in evaluation mode."""
+    return [layer for layer in layers(run.now) if layer not in run.now.lagging]
 
 
 def _has_trained(run: Evidence) -> bool:
@@ -35,6 +42,11 @@ def _leaves_its_block(run: Evidence, found: Collection[str]) -> bool:
 def non_finite(run: Evidence) -> Symptom | None:
     rows = run.now.scalars.items()
     found = [layer for layer, row in rows if any(math.isnan(row.get(name, 0)) for name in ("rms", "mean_width"))]
+    training = run.training.inputs if run.training else {}
+    if spoilt := [layer for layer, moments in training.items() if not math.isfinite(moments["mean"])]:
+        return Symptom(
+            spoilt, "The first training batches hold NaN or infinity. Check the data, and how they are prepared."
+        )
     if not found:
         return None
     if found[0] in run.start.inputs:
@@ -43,9 +55,9 @@ def non_finite(run: Evidence) -> Symptom | None:
         )
     return Symptom(
         found,
-        f"The output holds NaN or infinity, as do {len(found) - 1} later layers. One update with such a loss "
-        "spreads it to all weights, so it may have begun later in the network. Check for a division, root or "
-        "logarithm, and check the learning rate and 16-bit overflow.",
+        f"NaN or infinity has reached {counted(len(found), 'measured layer')}. One update with such a loss spreads it "
+        "to all weights, so it may have begun elsewhere. Check the training data, any division, root or logarithm, the "
+        "learning rate and 16-bit overflow.",
     )
 
 
@@ -70,7 +82,7 @@ def _scale_symptom(run: Evidence, layer: str) -> str | None:
 
 @rule(*_INPUT_FAULTS, spreads=True)
 def scale(run: Evidence) -> Symptom | None:
-    found = {layer: text for layer in layers(run.now) if (text := _scale_symptom(run, layer))}
+    found = {layer: text for layer in _settled_layers(run) if (text := _scale_symptom(run, layer))}
     if not _leaves_its_block(run, found):
         return None
     advice = "Check the initialisation, the learning rate, weight decay, and whether a normalisation is missing."
@@ -79,16 +91,17 @@ def scale(run: Evidence) -> Symptom | None:
 
 @rule(*_INPUT_FAULTS, spreads=True)
 def dead_units(run: Evidence) -> Symptom | None:
-    found = [layer for layer in layers(run.now) if value(run.now, layer, "dead_units") >= _DEAD_SHARE]
+    found = [layer for layer in _settled_layers(run) if value(run.now, layer, "dead_units") >= _DEAD_SHARE]
     # Published networks come with some idle branches.
     found = [layer for layer in found if layer not in run.now.inner or value(run.start, layer, "dead_units") < 0.5]
     if not found or not _has_trained(run) or run.now.samples < _ENOUGH_ROWS:
         return None
     now, start = (value(snapshot, found[0], "dead_units") for snapshot in (run.now, run.start))
+    cause = "the initialisation" if start >= _DEAD_SHARE else "the learning rate"
     return Symptom(
         found,
         f"{now:.0%} of the units give the same value for every sample, against {start:.0%} at step {run.start.step}. "
-        "Check the learning rate, and the biases and weights that lead into this layer.",
+        f"Check {cause}, and the biases and weights that lead into this layer.",
     )
 
 
@@ -100,6 +113,8 @@ def _cosine(snapshot: "Snapshot", layer: str) -> float:
 def _is_cone(run: Evidence, snapshot: "Snapshot", layer: str) -> bool:
     cosine, now, start = _cosine(snapshot, layer), skill(snapshot, layer), skill(run.start, layer)
     has_learned = now.share > start.share + 2 * now.error
+    if "knn_r2" in snapshot.scalars.get(layer, {}):  # A regression's features hold the mean of its targets.
+        has_learned = now.share > start.share / 2
     return cosine > _CONE and 1 - cosine < (1 - _cosine(run.start, layer)) / 10 and not has_learned
 
 
@@ -115,7 +130,7 @@ def _is_line(run: Evidence, snapshot: "Snapshot", layer: str) -> bool:
 
 
 def _collapse_symptom(run: Evidence, before: "Snapshot", layer: str) -> str | None:
-    """It must last and not recede, since a language model passes through a narrow cone as it warms up."""
+    """It must last and not recede, since many networks pass through a narrow cone as they learn the mean target."""
     if radius(run.now, layer) == 0:
         return "Every sample gives the same output"
     both, since = (before, run.now), f"at step {run.start.step}"
@@ -138,9 +153,9 @@ def collapse(run: Evidence) -> Symptom | None:
     if not _has_trained(run) or run.now.samples < _ENOUGH_ROWS:
         return None
     # With many measurements, the one just before would say little about whether it lasts.
-    before = run.at(run.now.step - max(1, (run.now.step - run.start.step) // 4))
-    found = {layer: text for layer in layers(run.now) if (text := _collapse_symptom(run, before, layer))}
+    before = run.at(run.now.step - max(_PLATEAU_STEPS, (run.now.step - run.start.step) // 4))
+    found = {layer: text for layer in _settled_layers(run) if (text := _collapse_symptom(run, before, layer))}
     if not _leaves_its_block(run, found):
         return None
-    advice = "Check the learning rate, and whether a constant output satisfies the loss, as without a stop-gradient."
+    advice = "Check whether the loss is stuck, or is content with a constant output, and check the learning rate."
     return Symptom(list(found), f"{next(iter(found.values()))}. {advice}")

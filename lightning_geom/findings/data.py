@@ -15,7 +15,8 @@ def input_scale(run: Evidence) -> Symptom | None:
         return None
     for layer, found in run.start.entrances.items():
         rms = (found["mean"] ** 2 + found["std"] ** 2) ** 0.5
-        if rms > _MOST_RMS or 0 < found["largest"] < _LEAST_ENTRY:
+        is_faint = found["largest"] - abs(found["mean"]) < _LEAST_ENTRY and 0 < found["std"] < _LEAST_ENTRY / 2
+        if rms > _MOST_RMS or is_faint:
             return Symptom(
                 [layer],
                 f"The first weights get inputs with mean {found['mean']:.3g} and standard deviation "

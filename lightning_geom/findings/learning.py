@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from lightning_geom._errors import listed
+from lightning_geom._errors import counted, listed
 from lightning_geom.findings.finding import Evidence, Symptom, rule
 from lightning_geom.findings.readings import layers, skill
 
@@ -12,23 +12,29 @@ if TYPE_CHECKING:
 
 # Behind a layer that starts at zero, the first updates have no gradient.
 _STILL_STEPS = 10
+# Mixed precision skips its first updates altogether, until it has found its scale.
+_SKIPPED_STEPS = 30
 _MOST_GAP = 0.2
 _MOST_LOSS = 0.15
 
 
 @rule("non_finite", "scale", "dead_units", "collapse", "input_scale")
 def not_learning(run: Evidence) -> Symptom | None:
-    if not run.now.moved or run.now.step - run.start.step < _STILL_STEPS:
+    steps = _STILL_STEPS if run.now.moved else _SKIPPED_STEPS
+    if run.now.step - run.start.step < steps:
         return None
     # A layer that was unfrozen since then has not had its turn.
-    found = [layer for layer in run.now.still if layer in run.at(run.now.step - _STILL_STEPS).still]
+    found = [layer for layer in run.now.still if layer in run.at(run.now.step - steps).still]
     if not found:
         return None
+    others, advice = "nor have any others", "Check that the optimiser has these weights, and steps with gradients."
+    if run.now.moved:
+        others = f"unlike those of {counted(run.now.moved, 'other layer')}"
+        advice = "Check that the optimiser has them and that nothing detaches their output."
     return Symptom(
         found,
-        f"The weights of {listed(found)} require gradients, but have not changed since step {run.start.step}, while "
-        f"those of {run.now.moved} other layers have. Check that the optimiser has them and that nothing detaches "
-        "their output. If they are meant to be frozen, set requires_grad to False.",
+        f"The weights of {listed(found)} require gradients, but have not changed since step {run.start.step}, {others}. "
+        f"{advice} If they are meant to be frozen, set requires_grad to False.",
     )
 
 
@@ -49,8 +55,8 @@ def overfitting(run: Evidence) -> Symptom | None:
     for layer in layers(held_out[-1]):
         (own, other), (own_start, other_start) = ([skill(h[k], layer) for h in (train, held_out)] for k in (-1, 0))
         # Probes of different sizes start apart.
-        gap = own.share - other.share - max(0, own_start.share - other_start.share)
-        if gap > max(_MOST_GAP, 4 * max(own.error, other.error)):
+        gap, first_gap = own.share - other.share, own_start.share - other_start.share
+        if gap > max(_MOST_GAP / 2, 4 * own.error, 4 * other.error) and gap - first_gap > _MOST_GAP:
             found.append(layer)
     if not found:
         return None

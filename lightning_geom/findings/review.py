@@ -50,10 +50,10 @@ def _is_news(kind: str, present: dict[str, Symptom], lasting: Collection[str], o
 
 
 def review(findings: list[Finding], run: Evidence, since: int, ignore: Collection[str], on_error: OnError) -> None:
-    """Bring `findings` up to date with the measurements from step `since` on. An ignored kind still explains others."""
+    """Bring `findings` up to date with the measurements from step `since` on."""
     for step, moment in _moments(run, since):
         symptoms = _symptoms(moment, on_error)
-        present = {kind: symptom for kind, symptom in symptoms.items() if symptom is not None}
+        present = {kind: symptom for kind, symptom in symptoms.items() if symptom is not None and kind not in ignore}
         known = {finding.kind: finding for finding in findings}
         lasting = [kind for kind, finding in known.items() if finding.resolved_step is None]
         for kind in lasting:
@@ -61,7 +61,7 @@ def review(findings: list[Finding], run: Evidence, since: int, ignore: Collectio
             if kind in symptoms and kind not in present and "non_finite" not in present:
                 known[kind].resolved_step = step
         for kind, symptom in present.items():
-            if kind in ignore or kind in lasting or not _is_news(kind, present, lasting, list(moment.now.scalars)):
+            if kind in lasting or not _is_news(kind, present, lasting, list(moment.now.scalars)):
                 continue
             if kind in known:  # A number that hovers at a threshold is still one fault.
                 known[kind].resolved_step = None
@@ -70,6 +70,10 @@ def review(findings: list[Finding], run: Evidence, since: int, ignore: Collectio
 
 
 def checked_kinds(ignore: str | Iterable[str] | None) -> tuple[str, ...]:
+    if not isinstance(ignore, Iterable | None):
+        raise TypeError(
+            f"`ignore` must list kinds of finding, as in ['scale'], got {ignore!r}. They are: {', '.join(RULES)}."
+        )
     kinds = (ignore,) if isinstance(ignore, str) else tuple(ignore or ())
     for kind in kinds:
         if kind not in RULES:

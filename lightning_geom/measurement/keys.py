@@ -2,13 +2,21 @@
 
 from collections.abc import Callable, Iterable
 
-from lightning_geom._errors import unknown
+from lightning_geom._errors import Note, unknown
 from lightning_geom.measurement.overview import OVERVIEW_PREFIX, overview
 from lightning_geom.measurement.snapshot import Snapshot
 from lightning_geom.metrics._registry import REGISTRY, Quantities
 
 KEY_PREFIX = "geom_"
+_NEEDS = {"targets": "float targets, which `label_fn` can give", "partner": "two layers as `pairs`"}
 _GROUPS = ("default", "all", "overview")
+
+
+def absent_quantities(metrics: list[Quantities], snapshot: Snapshot) -> list[Note]:
+    """Of those that were asked for by name, and that need more than most data have."""
+    given = {name for row in snapshot.scalars.values() for name in row}
+    absent = [entry for entry in metrics if entry.is_named and not given & set(entry.names)]
+    return [Note(f"{e.names[0]} is left out: it needs {_NEEDS[n]}") for e in absent for n in e.needs if n in _NEEDS]
 
 
 class Keys:

@@ -37,6 +37,7 @@ class Snapshot:
         chance: The `knn_accuracy` of random neighbours, or NaN without classes.
         token_cosines: By layer that is averaged over tokens, the share of the tokens' squared size that lies in their
             mean. That is about their mean cosine.
+        lagging: The layers behind a BatchNorm whose running statistics are still far from those of its batches.
         still: The modules whose trainable weights have not changed since the first measurement.
         moved: How many modules' weights have.
         inputs: In the first snapshot, by input that no weights touch: its entries' `mean`, `std` and `largest` size.
@@ -61,6 +62,7 @@ class Snapshot:
     split: str = ""
     chance: float = math.nan
     token_cosines: dict[str, float] = field(default_factory=dict)
+    lagging: list[str] = field(default_factory=list)
     still: list[str] = field(default_factory=list)
     moved: int = 0
     inputs: dict[str, dict[str, float]] = field(default_factory=dict)

@@ -14,7 +14,7 @@ from lightning_geom.measurement import options as defaults
 from lightning_geom.measurement.data import Data, drawn_from, on_first_rank
 from lightning_geom.measurement.evaluation import start_maps
 from lightning_geom.measurement.faults import Faults
-from lightning_geom.measurement.keys import Keys
+from lightning_geom.measurement.keys import Keys, absent_quantities
 from lightning_geom.measurement.memory import check_memory
 from lightning_geom.measurement.options import Layers, Options, check_count, reject_unknown
 from lightning_geom.measurement.overview import Clock
@@ -27,7 +27,7 @@ from lightning_geom.measurement.snapshot import Snapshot
 from lightning_geom.measurement.state import State
 from lightning_geom.measurement.wrappers import is_first_process, loop_runtime
 from lightning_geom.metrics._resolve import Metrics
-from lightning_geom.probing.layers.batch_norm import fresh_layers
+from lightning_geom.probing.layers.batch_norm import fresh_layers, lagging_layers
 from lightning_geom.probing.layers.calling import ForwardFn
 from lightning_geom.probing.layers.capture import Captured
 from lightning_geom.probing.layers.masks import MaskFn
@@ -260,7 +260,10 @@ class Tracker:
         snapshot, notes = self._prepare().evaluate(captured, starts, self._faults, draws_maps=not is_baseline)
         # A random network may well die, which says nothing about the user's.
         self._faults.note([] if is_baseline else notes)
-        snapshot.split = self._data.split or ""
+        snapshot.split, runtime = self._data.split or "", self._runtime
+        with runtime.ranks.together():
+            snapshot.lagging = runtime.ranks.broadcast(lagging_layers(runtime.model, self._prepare().plan))
+        self._faults.note([] if self.history else absent_quantities(self._options.metrics, snapshot))
         return snapshot
 
     def _note_movement(self, snapshot: Snapshot) -> None:

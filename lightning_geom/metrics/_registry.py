@@ -79,6 +79,7 @@ class Quantities:
     default: bool = False
     axis_labels: Mapping[str, str] = field(default_factory=dict)
     is_registered: bool = True  # False for a metric object, which may give other quantities than `names`.
+    is_named: bool = False  # It was asked for by itself, and not as one of the default ones.
 
     def shows(self, name: str) -> bool:
         """Whether figures show a quantity: if it has an axis label, or is logged and was asked for."""

@@ -87,7 +87,7 @@ def resolve_metrics(requested: Metrics) -> list[Quantities]:
         elif item == "default":
             named |= {entry.names: entry for entry in REGISTRY.values() if entry.default}
         elif (entry := _by_name().get(item)) is not None:
-            named[entry.names] = entry
+            named[entry.names] = replace(entry, is_named=True)
         else:
             raise ValueError(unknown("metric or quantity", item, ["default", *_by_name()]))
     replaced = [

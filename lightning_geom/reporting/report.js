@@ -145,9 +145,10 @@ function drawOverview() {
   names.forEach((name, k) => {
     const [, summary, target] = $("overview").children[k].children;
     const traces = shownRuns().filter((run) => own(run.overview.curves, name))
-      .map((run) => line(run, run.overview.steps, floats(run.overview.curves[name]), "", {}, run.steps.length > 1 ? { mode: "lines" } : {}));
+      .map((run) => line(run, run.overview.steps, floats(run.overview.curves[name]), "", {}, { marker: { size: 3 } }));
     const values = traces[0]?.y ?? [], ends = values.length > 1 ? [values[0], values.at(-1)] : values;
-    const shown = traces.length > 1 ? "" : ends.map((value) => number(value, 3)).join(" → ");
+    const shown = ends.map((value) => number(value, 3)).join(" → ");
+    summary.style.color = traces.length > 1 ? traces[0].line.color : "";
     summary.textContent = [shown, ["dead_units", "outlier_ratio"].includes(name) ? "worst layer" : ""].filter(Boolean).join(", ") || "\u00a0";
     plot(target, traces, { margin: { l: 4, r: 6, t: 4, b: 4 }, font: { size: 9 }, xaxis: { nticks: 3 }, yaxis: { nticks: 4 } });
   });

@@ -23,6 +23,7 @@ Statistics = dict[str, tuple[Tensor, Tensor]]  # By module: the mean and the var
 
 # A layer's statistics are exact once those before it are known, which takes one pass for each. More layers share two.
 _EXACT_LAYERS = 4
+_LAGGING_SHARE = 0.8
 
 
 def _has_seen_nothing(module: nn.Module) -> bool:
@@ -116,3 +117,18 @@ def estimate_statistics(runtime: Runtime, plan: Plan, probe: Probe, names: list[
         known |= {name: moments[name].statistics() for name in reached[:1]}
         unknown = reached[1:]
     return known
+
+
+def lagging_layers(model: nn.Module, plan: Plan) -> list[str]:
+    """The measured layers behind a BatchNorm whose running variance is still mostly its initial 1.
+
+    In evaluation mode these shrink to nearly a point, for hundreds of steps if the momentum is small.
+    """
+    modules: dict[str, Any] = layer_modules(model)
+    norms = {name: modules[name] for name in plan.after_norms if modules[name].num_batches_tracked is not None}
+    counts = torch.stack([norm.num_batches_tracked for norm in norms.values()]).tolist() if norms else []
+    for (name, norm), count in zip(norms.items(), counts, strict=True):
+        left = (1 - (norm.momentum or 1)) ** count
+        if count and left > norm.eps / 10 and left > _LAGGING_SHARE * float(norm.running_var.float().median()):
+            return [tap.name for tap in plan.taps[plan.after_norms[name] :]]
+    return []

@@ -66,6 +66,7 @@ class Plan:
     is_sharded: bool
     fixed_inputs: list[str]  # The inputs that no weights have touched.
     entrances: list[Tap]  # What the first weights get of those.
+    after_norms: dict[str, int]  # By BatchNorm in execution order, the number of the first tap that follows it.
     trained: list[str]  # The modules with a matrix of weights on which the result depends.
 
     def read(self, modules: dict[str, nn.Module], taps: Sequence[Tap], count: int, take: Take, batch: Any) -> None:
@@ -227,6 +228,15 @@ class _Planner:
         values = [survey.value(place) for place in survey.places if survey.trace.moment(place) <= end]
         return 3 * max(math.prod(value.shape) * value.dtype.itemsize for value in values) // survey.trace.count
 
+    def _after_norms(self, taps: list[Tap]) -> dict[str, int]:
+        survey = self._survey
+        found: dict[str, int] = {}
+        for site, call in survey.trace.calls.items():
+            later = [k for k, tap in enumerate(taps) if tap.input and survey.trace.moment(tap.place) >= call.finished]
+            if later and isinstance(survey.modules[site.module], nn.modules.batchnorm._BatchNorm):
+                found.setdefault(site.module, later[0])
+        return found
+
     def _trained(self) -> list[str]:
         """A module that only runs, as an unused pooler does, is not expected to learn."""
         survey, trace = self._survey, self._survey.trace
@@ -240,7 +250,10 @@ class _Planner:
         if pairs is None:
             return None
         if absent := [name for name in pairs if name not in widths]:
-            problem = f"{absent[0]} did not run in {self._survey.caller.description}. Check `pairs` or `forward_fn`"
+            problem = (
+                f"{absent[0]} did not run in {self._survey.caller.description}. Check `pairs`. Views that are joined "
+                "into one call need a `forward_fn` that runs them one after the other"
+            )
         elif widths[pairs[0]] != widths[pairs[1]]:
             sizes = " and ".join(f"{name} has {widths[name]}" for name in pairs)
             problem = f"partners must have equally many features, but {sizes}. Name the layers after the projections"
@@ -323,6 +336,7 @@ class _Planner:
             is_sharded=self._runtime.sharded,
             fixed_inputs=[tap.name for tap in fixed],
             entrances=entrance_taps(survey, self._maker, fixed),
+            after_norms=self._after_norms(taps),
             trained=self._trained(),
             has_extra_blocks=request.layers is None and bool(automatic.blocks),
             notes=self._notes,

@@ -77,6 +77,12 @@ def offer_size(tokens: int, samples: int) -> int:
     return min(tokens, _SPARE * -(-tokens // samples))
 
 
+def _is_output(survey: Survey, tap: Tap, outputs: int | None) -> bool:
+    """Whether a layer is as narrow as the network's output, or lies behind the last weights."""
+    deepest = max(survey.value(place).lineage.depth for place in survey.places)
+    return survey.value(tap.place).lineage.depth == deepest or tap.width == outputs
+
+
 def plan_tokens(
     survey: Survey, taps: Sequence[Tap], features: str, named: Sequence[str], labels_given: list[Any] | None
 ) -> TokenPlan:
@@ -112,6 +118,10 @@ def plan_tokens(
         )
     is_text = isinstance(survey.modules[source.place.site.module], nn.Embedding)
     earlier = [tap.name for tap in taps[: taps.index(by_name[features]) + 1] if tap.name in grids and tap.input]
+    if labels is not None:
+        # Such a network is read before its head, and not where its encoder ends. Its output may be a layer too.
+        outputs = survey.value(survey.places[-1]).lineage.width
+        earlier = [tap.name for tap in kept if tap.input and not _is_output(survey, tap, outputs)]
     return TokenPlan(
         kept,
         (earlier or [kept[-1].name])[-1],

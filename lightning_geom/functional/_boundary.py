@@ -1,14 +1,16 @@
 """Boundary points: each sample's farthest same-class and closest other-class sample."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_geom.functional._arithmetic import chunk_length, full_precision, row_norms
-from lightning_geom.functional._cloud import CANCELLATION, SPACES, PointCloud, Space
+from lightning_geom.functional._cloud import CANCELLATION, SPACES, Cloud, PointCloud, Space
 from lightning_geom.functional._labels import Labels, label_codes
+from lightning_geom.functional._statistics import masked
 from lightning_geom.functional._tiles import search_partners
 
 
@@ -21,32 +23,34 @@ class BoundaryPoints(NamedTuple):
     closest_inter_index: Tensor
 
 
-def _extreme(block: Tensor, allowed: Tensor, largest: bool) -> tuple[Tensor, Tensor]:
-    nothing = -math.inf if largest else math.inf
-    candidates = torch.where(allowed, block, nothing).nan_to_num_(nothing, math.inf, -math.inf)
-    value, index = candidates.max(1) if largest else candidates.min(1)
-    missing = value == nothing
-    return value.masked_fill_(missing, math.nan), index.masked_fill_(missing, -1)
-
-
 class Classes:
     """Label codes, with the dense class masks that every layer shares."""
 
     def __init__(self, codes: Tensor) -> None:
         self.codes = codes
-        self._dense: tuple[Tensor, Tensor] | None = None
+        self._dense: dict[torch.dtype, tuple[Tensor, Tensor]] = {}
 
     def masks(self, index: Tensor) -> tuple[Tensor, Tensor]:
-        """For rows `index` (ascending): which other rows share their class, and which do not."""
-        whole = len(index) == len(self.codes)
-        if whole and self._dense is not None:
-            return self._dense
-        same = self.codes[index, None] == self.codes
-        other = ~same
-        same[torch.arange(len(index), device=index.device), index] = False
-        if whole:
-            self._dense = same, other
+        """For rows `index`: which other rows share their class, and which do not."""
+        other = self.codes[index, None] != self.codes
+        return (~other).scatter_(1, index[:, None], False), other
+
+    def penalties(self, index: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The masks as 0 and infinity, for rows `index` (ascending). Adding is several times faster than selecting."""
+        is_whole = index.shape == self.codes.shape
+        if is_whole and dtype in self._dense:
+            return self._dense[dtype]
+        same, other = (torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, math.inf) for mask in self.masks(index))
+        if is_whole:
+            self._dense[dtype] = same, other
         return same, other
+
+
+def candidates(block: Tensor, classes: Classes, own: Tensor, has_nan: bool) -> Iterator[Tensor]:
+    """`block` with -infinity outside each row's class, and then with infinity inside it."""
+    for penalty, sign in zip(classes.penalties(own, block.dtype), (-1, 1), strict=True):
+        allowed = block.add(penalty, alpha=sign)
+        yield allowed.nan_to_num_(sign * math.inf, math.inf, -math.inf) if has_nan else allowed
 
 
 def search_coordinates(cloud: PointCloud, order: Tensor, space: Space, dtype: torch.dtype) -> Tensor:
@@ -100,10 +104,21 @@ def find_boundary(cloud: PointCloud, classes: Classes, space: Space) -> Boundary
         if len(redo) == 0:
             return found
     for own, block in cloud.blocks(space, redo):
-        same, other = classes.masks(own)
-        found.farthest_intra[own], found.farthest_intra_index[own] = _extreme(block, same, largest=True)
-        found.closest_inter[own], found.closest_inter_index[own] = _extreme(block, other, largest=False)
+        same, other = candidates(block, classes, own, cloud.may_have_nan)
+        for (value, partner), values, indices in zip((same.max(1), other.min(1)), found[::2], found[1::2], strict=True):
+            values[own], indices[own] = masked(value).double(), partner.masked_fill_(value.isinf(), -1)
     return found
+
+
+def boundary_values(cloud: Cloud, classes: Classes, space: Space) -> dict[str, Tensor]:
+    """Each row's `farthest_intra` and `closest_inter` distance, in float64. Without the partners it is much faster."""
+    if isinstance(cloud, PointCloud) and not cloud.dense:
+        farthest, closest = find_boundary(cloud, classes, space)[::2]
+    else:
+        ((own, block),) = cloud.blocks(space)
+        allowed = candidates(block, classes, own, cloud.may_have_nan)
+        farthest, closest = next(allowed).amax(-1), next(allowed).amin(-1)
+    return {"farthest_intra": masked(farthest).double(), "closest_inter": masked(closest).double()}
 
 
 @full_precision()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_geom.functional._arithmetic import chunk_length, full_precision
 from lightning_geom.functional._cloud import DENSE_ROWS, PointCloud
-from lightning_geom.functional._statistics import Results
+from lightning_geom.functional._statistics import Results, masked
 
 # Float64 products of equal rows can differ by this much, depending on where they lie in the matrix.
 _TIED = 1e-13
@@ -18,8 +18,8 @@ def cosine_results(cloud: PointCloud) -> Results:
     is_zero, length = cloud.norms == 0, chunk_length(cloud.rows)
     inverse = cloud.norms.reciprocal().masked_fill_(is_zero, 0)
     parts = zip(inverse.split(length), cloud.rows.split(length), strict=True)
-    total, count = torch.stack([scale @ rows.double() for scale, rows in parts]).sum(0), int((~is_zero).sum())
-    mean = (total @ total - count) / (count * (count - 1)) if count > 1 else total.new_tensor(math.nan)
+    total, count = torch.stack([scale @ rows.double() for scale, rows in parts]).sum(0), (~is_zero).sum()
+    mean = masked((total @ total - count) / (count * (count - 1)))
     return Results({"mean_cosine": mean}, skipped={"mean_cosine": len(cloud) - count})
 
 

@@ -1,40 +1,67 @@
 """A two-dimensional picture of a set of rows."""
 
+from functools import lru_cache
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_geom.functional._arithmetic import seeded
+from lightning_geom.functional._boundary import find_boundary
 from lightning_geom.functional._cloud import PointCloud
 from lightning_geom.functional._quantities import Geometry
 
 MAP_POINTS = 1024
-_DIRECTIONS, _ITERATIONS = 8, 6
+_DIRECTIONS = 16
 
 
 def map_stride(count: int) -> int:
     return -(-count // MAP_POINTS)
 
 
-def principal_coordinates(gram: Tensor) -> Tensor:
-    """N x 2, along the two directions of most variance. A few rounds of subspace iteration are enough for a picture."""
-    count = len(gram)
-    scaled = (gram / gram.trace().clamp(min=torch.finfo(gram.dtype).tiny)).float().nan_to_num_(0, 0, 0)
-    basis = torch.randn(count, min(count, _DIRECTIONS), generator=seeded("map"), device="cpu", dtype=torch.float32).to(
-        gram.device
-    )
-    for _ in range(_ITERATIONS):
-        basis = torch.linalg.qr(scaled @ basis).Q
-    values, vectors = torch.linalg.eigh(basis.T @ scaled @ basis)
-    coordinates = (basis @ vectors[:, [-1, -2]]) * values[[-1, -2]].clamp(min=0).sqrt()
-    # The signs are arbitrary, and this choice keeps them from flipping between measurements.
-    return coordinates * torch.where(coordinates.pow(3).sum(0) < 0, -1, 1)
+@lru_cache(maxsize=4)
+def _random_basis(count: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.randn(count, _DIRECTIONS, generator=seeded("map"), dtype=torch.float64, device="cpu").to(device)
 
 
-def point_map(geometry: Geometry) -> Tensor:
-    """For each mapped row: two coordinates of at most 1, and whether it is some row's closest of another class."""
+def _boundary_marks(geometry: Geometry) -> Tensor:
+    """Whether each row is some row's closest of another class."""
+    cloud, classes = geometry.cloud, geometry.samples.classes
+    if classes is None:
+        return torch.zeros_like(cloud.norms)
+    if isinstance(cloud, PointCloud) and not cloud.dense:
+        partners = find_boundary(cloud, classes, "euclidean").closest_inter_index.clamp(min=0)
+    else:
+        ((own, block),) = cloud.blocks("euclidean")
+        partners = (block + classes.penalties(own, block.dtype)[1]).min(-1).indices
+    return torch.zeros_like(cloud.norms).scatter_(-1, partners, 1)
+
+
+def map_sketch(geometry: Geometry) -> Tensor:
+    """The device's part of a map: a random basis after two and after three products with the Gram matrix, and marks."""
     cloud, stride = geometry.cloud, map_stride(len(geometry.cloud))
-    coordinates = principal_coordinates(cloud.gram if stride == 1 else PointCloud(cloud.rows[::stride]).gram)
-    marks = torch.zeros(len(cloud) + 1, device=coordinates.device)  # Index -1, for none, marks the extra entry.
-    if geometry.samples.classes is not None:
-        marks[geometry.boundary("euclidean").closest_inter_index] = 1
-    return torch.cat([coordinates / coordinates.abs().max().clamp(min=1e-30), marks[:-1:stride, None]], 1)
+    if isinstance(cloud, PointCloud) and not cloud.dense:
+        gram = PointCloud(cloud.rows[::stride]).gram
+    else:
+        gram = cloud.gram[..., ::stride, ::stride]
+    trace, powers = cloud.spreads.sum(-1)[..., None, None], [_random_basis(gram.shape[-1], gram.device)]
+    for _ in range(3):
+        powers.append(gram @ powers[-1] / trace)
+    return torch.cat([*powers[-2:], _boundary_marks(geometry)[..., ::stride, None]], -1)
+
+
+def finished_map(sketch: NDArray[np.float64]) -> NDArray[np.float32]:
+    """For each row: its first two principal coordinates, scaled to at most 1, and its mark.
+
+    They are those of the Nystrom approximation of the Gram matrix, which is close enough for a picture.
+    """
+    basis, image, marks = np.split(np.nan_to_num(sketch, posinf=0, neginf=0), [_DIRECTIONS, 2 * _DIRECTIONS], 1)
+    values, vectors = np.linalg.eigh(basis.T @ image)
+    kept = values > 1e-13 * values[-1]
+    factor = np.pad(image @ (vectors[:, kept] / np.sqrt(values[kept])), ((0, 0), (0, 2)))
+    coordinates = factor @ np.linalg.eigh(factor.T @ factor)[1][:, [-1, -2]]
+    # The signs are arbitrary, and this choice keeps them from flipping between measurements.
+    coordinates *= np.where((coordinates**3).sum(0) < 0, -1, 1) / (abs(coordinates).max() or 1)
+    return np.hstack([coordinates, marks]).astype(np.float32)

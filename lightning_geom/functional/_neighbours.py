@@ -9,25 +9,27 @@ from torch import Tensor
 
 from lightning_geom.functional._arithmetic import full_precision, row_norms
 from lightning_geom.functional._boundary import Classes, search_coordinates
-from lightning_geom.functional._cloud import CANCELLATION, PointCloud
+from lightning_geom.functional._cloud import CANCELLATION, Cloud, PointCloud
 from lightning_geom.functional._labels import Labels, label_codes
 from lightning_geom.functional._tiles import search_neighbours, smallest
 
 SCORE_NEIGHBOURS = 10
 
 
-def neighbour_hits(cloud: PointCloud, classes: Classes) -> Tensor:
+def neighbour_hits(cloud: Cloud, classes: Classes) -> Tensor:
     """Per sample, the share of its nearest neighbours (several on a tie) in its class; NaN if it is alone."""
-    hits = torch.full_like(cloud.norms, math.nan)
-    if len(cloud) < 2 or not cloud.finite:
-        return hits
+    if len(cloud) < 2:
+        return torch.full_like(cloud.norms, math.nan)
+    hits = []
     for own, block in cloud.blocks("euclidean"):
-        same, _ = classes.masks(own)
-        others = block.scatter(1, own[:, None], math.inf)
-        row, column = (others == others.amin(1, keepdim=True)).nonzero(as_tuple=True)
-        share = row[same[row, column]].bincount(minlength=len(own)).double() / row.bincount(minlength=len(own))
-        hits[own] = share.masked_fill_(~same.any(1), math.nan)
-    return hits
+        same, _ = classes.penalties(own, block.dtype)
+        others = block.scatter(-1, own[:, None].expand(*block.shape[:-1], 1), math.inf)
+        nearest = others.eq_(others.amin(-1, keepdim=True))
+        votes = nearest.sum(-1).double()
+        # Only a vote from the same class is left at 1.
+        right = nearest.sub_(same).clamp_(min=0).sum(-1)
+        hits.append((right / votes).masked_fill_(same.amin(-1).isinf(), math.nan))
+    return torch.cat(hits, -1)
 
 
 def chance_accuracy(classes: list[Any]) -> float:

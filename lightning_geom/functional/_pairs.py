@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_geom.functional._arithmetic import seeded
-from lightning_geom.functional._cloud import DENSE_ROWS, PointCloud, Space
+from lightning_geom.functional._cloud import DENSE_ROWS, Cloud, PointCloud, Space
 
 MAX_PAIRS = DENSE_ROWS * (DENSE_ROWS - 1) // 2
 # Rank statistics need a sort, so they read at most this many pairs.
@@ -47,11 +47,12 @@ class Pairs:
     def __len__(self) -> int:
         return len(self._cells)
 
-    def values(self, cloud: PointCloud, space: Space) -> Tensor:
-        """The distance or angle of each pair, in float64."""
-        if self.groups is None:
-            return cloud.matrix(space).take(self._cells)
-        values = torch.stack([PointCloud(cloud.rows[group]).matrix(space) for group in self.groups]).take(self._cells)
+    def values(self, cloud: Cloud, space: Space) -> Tensor:
+        """The distance or angle of each pair."""
+        if self.groups is None or not isinstance(cloud, PointCloud):
+            return cloud.matrix(space).flatten(-2).index_select(-1, self._cells)
+        matrices = [PointCloud(cloud.rows[group]).matrix(space).double() for group in self.groups]
+        values = torch.stack(matrices).take(self._cells)
         return values if cloud.finite else values.fill_(torch.nan)
 
     @cached_property

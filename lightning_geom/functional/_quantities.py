@@ -2,15 +2,18 @@
 
 import math
 from functools import cached_property
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from lightning_geom.functional._arithmetic import seeded
-from lightning_geom.functional._boundary import BoundaryPoints, Classes, find_boundary
-from lightning_geom.functional._cloud import SPACES, PointCloud, Space
+from lightning_geom.functional._boundary import Classes, boundary_values
+from lightning_geom.functional._cloud import SPACES, Cloud, Space
 from lightning_geom.functional._pairs import Pairs
-from lightning_geom.functional._statistics import Results, ranks
+from lightning_geom.functional._statistics import Results, masked, mean, ranks
+
+C = TypeVar("C", bound=Cloud, covariant=True)
 
 _ANGLE_MAP_BINS = 24
 LIFTS = {
@@ -45,16 +48,16 @@ class Samples:
         return Pairs(self.count, self.codes, self.device, self.seed)
 
 
-class Geometry:
-    """The samples in one space. As a reference, it serves many layers from one computation."""
+class Geometry(Generic[C]):
+    """The samples in one space, or in a stack of them. As a reference, it serves many layers from one computation."""
 
-    def __init__(self, cloud: PointCloud, samples: Samples) -> None:
+    def __init__(self, cloud: C, samples: Samples) -> None:
         self.cloud, self.samples = cloud, samples
         self._pairs: dict[Space, Tensor] = {}
-        self._boundaries: dict[Space, BoundaryPoints] = {}
+        self._boundaries: dict[Space, dict[str, Tensor]] = {}
 
     @cached_property
-    def control(self) -> "Geometry":
+    def control(self) -> "Geometry[C]":
         return Geometry(self.cloud, self.samples.control)
 
     def pair_values(self, space: Space) -> Tensor:
@@ -63,63 +66,72 @@ class Geometry:
         return self._pairs[space]
 
     @cached_property
-    def angle_ranks(self) -> Tensor:
-        return ranks(self.pair_values("angle")[self.samples.pairs.sample])
+    def sampled_angles(self) -> Tensor:
+        return self.pair_values("angle").index_select(-1, self.samples.pairs.sample)
 
-    def boundary(self, space: Space) -> BoundaryPoints:
+    @cached_property
+    def angle_ranks(self) -> Tensor:
+        return ranks(self.sampled_angles)
+
+    def boundary(self, space: Space) -> dict[str, Tensor]:
         assert self.samples.classes is not None
         if space not in self._boundaries:
-            self._boundaries[space] = find_boundary(self.cloud, self.samples.classes, space)
+            self._boundaries[space] = boundary_values(self.cloud, self.samples.classes, space)
         return self._boundaries[space]
 
 
 def scale(layer: Geometry, reference: Geometry) -> Tensor:
     """The mean squared distance is a fixed multiple of the squared radius, so this covers every pair."""
-    return (layer.cloud.radius / reference.cloud.radius).nan_to_num(math.nan, math.nan)
+    return masked(layer.cloud.radius / reference.cloud.radius)
 
 
-def _compare_pairs(found: Results, space: Space, after: Tensor, before: Tensor, intra: int | None) -> Tensor:
+def _compare_pairs(
+    found: Results, space: Space, after: Tensor, before: Tensor, intra: int | None
+) -> tuple[Tensor, ...]:
     ratio, difference = after / before, after - before
     parts = {"": slice(None)}
     if intra is not None:
         parts |= {"_intra": slice(intra), "_inter": slice(intra, None)}
     for suffix, part in parts.items():
-        found.median(f"{space}_ratio{suffix}", ratio[part], draw=True)
-        found.mean(f"{space}_difference{suffix}", difference[part], draw=True)
-    return difference
+        found.median(f"{space}_ratio{suffix}", ratio[..., part], draw=True)
+        found.mean(f"{space}_difference{suffix}", difference[..., part], draw=True)
+    return ratio, difference
 
 
 def euclidean_results(layer: Geometry, reference: Geometry) -> Results:
-    gain = scale(layer, reference)
-    found = Results({"scale": gain})
-    after, before = layer.pair_values("euclidean") / gain, reference.pair_values("euclidean")
-    logs = found.keep("euclidean_distortion", (after / before).log_())
-    found.scalars["euclidean_distortion"] = logs.std(correction=0) if len(logs) else gain.new_tensor(math.nan)
-    _compare_pairs(found, "euclidean", after, before, layer.samples.pairs.intra)
+    gain, distances = scale(layer, reference), layer.pair_values("euclidean")
+    found = Results({"scale": gain, "euclidean_distortion": gain})  # The second holds its place in the order.
+    after, before = distances / gain[..., None].to(distances.dtype), reference.pair_values("euclidean")
+    ratio, _ = _compare_pairs(found, "euclidean", after, before, layer.samples.pairs.intra)
+    logs = found.keep("euclidean_distortion", ratio.log())
+    found.scalars["euclidean_distortion"] = mean(logs.sub_(mean(logs)[..., None]).square_()).sqrt()
     return found
 
 
 def _angle_map(after: Tensor, before: Tensor) -> Tensor:
     """Rows of (mean angle before, mean angle after, its standard deviation), by bins of the angle before."""
-    low, high = before.aminmax()
-    before, after = before.cpu(), after.cpu()
-    bins = ((before - float(low)) * (_ANGLE_MAP_BINS / (float(high - low) * 1.001 + 1e-12))).long()
-    counts = bins.bincount()
-    x, y, squares = (bins.bincount(values) / counts for values in (before, after, after.square()))
-    return torch.stack([x, y, (squares - y.square()).clamp_(min=0).sqrt_()], 1)[counts > 0]
+    after, before = after.double(), before.double()
+    low, high = before.nan_to_num(math.inf).amin(-1, keepdim=True), before.nan_to_num(-math.inf).amax(-1, keepdim=True)
+    bins = ((before - low) * (_ANGLE_MAP_BINS / ((high - low) * 1.001 + 1e-12))).nan_to_num_(_ANGLE_MAP_BINS).long()
+    values = torch.stack([torch.ones_like(after), before, after, after.square()])
+    sums = values.new_zeros(*values.shape[:-1], _ANGLE_MAP_BINS + 1).scatter_add_(-1, bins.expand_as(values), values)
+    x, y, squares = sums[1:, ..., :-1] / sums[0, ..., :-1]
+    return torch.stack([x, y, (squares - y.square()).clamp_(min=0).sqrt_()], -1)
 
 
 def angle_results(layer: Geometry, reference: Geometry) -> Results:
-    found, pairs = Results(), layer.samples.pairs
-    after, before = layer.pair_values("angle"), reference.pair_values("angle")
-    difference = _compare_pairs(found, "angle", after, before, pairs.intra)
+    found, intra = Results(), layer.samples.pairs.intra
+    _, difference = _compare_pairs(found, "angle", layer.pair_values("angle"), reference.pair_values("angle"), intra)
     found.mean("angle_distortion", difference.abs())
-    usable = pairs.sample[difference[pairs.sample].isfinite()]
-    after, before = after[usable], before[usable]
-    x, y = ranks(after), reference.angle_ranks if len(usable) == len(pairs.sample) else ranks(before)
-    found.scalars["angle_order"] = x @ y / (x.norm() * y.norm())
-    found.skipped["angle_order"] = len(pairs.sample) - len(usable)
-    if len(usable):
+    after, before = layer.sampled_angles, reference.sampled_angles
+    if layer.cloud.may_have_nan or reference.cloud.may_have_nan:
+        after, before = after + 0 * before, before + 0 * after  # Each takes on the other's NaN.
+        x, y = ranks(after), ranks(before)
+    else:
+        x, y = ranks(after), reference.angle_ranks
+    found.scalars["angle_order"] = (x * y).sum(-1) / (x.norm(dim=-1) * y.norm(dim=-1))
+    found.skipped["angle_order"] = after.isnan().sum(-1)
+    if after.shape[-1]:
         found.angle_map = _angle_map(after, before)
     return found
 
@@ -127,17 +139,15 @@ def angle_results(layer: Geometry, reference: Geometry) -> Results:
 def boundary_results(layer: Geometry, reference: Geometry | None) -> Results:
     found = Results()
     for space in SPACES:
-        for side in ("farthest_intra", "closest_inter"):
-            name, after = f"{side}_{space}", getattr(layer.boundary(space), side)
-            found.mean(name, after)
+        gain = scale(layer, reference)[..., None] if reference is not None and space == "euclidean" else 1
+        for side, after in layer.boundary(space).items():
+            found.mean(name := f"{side}_{space}", after)
             if reference is not None:
-                before = getattr(reference.boundary(space), side)
-                if space == "euclidean":
-                    after = after / scale(layer, reference)
+                after, before = after / gain, reference.boundary(space)[side]
                 found.median(f"{name}_ratio", after / before, draw=True)
                 found.mean(f"{name}_difference", after - before, draw=True)
     points = layer.boundary("euclidean")
-    found.median("boundary_margin", points.closest_inter / points.farthest_intra)
+    found.median("boundary_margin", points["closest_inter"] / points["farthest_intra"])
     return found
 
 
@@ -147,7 +157,7 @@ def control_results(layer: Geometry, reference: Geometry | None) -> Results:
     control = boundary_results(layer.control, None if reference is None else reference.control)
     found = Results(distributions={f"{name}_control": values for name, values in control.distributions.items()})
     for lift, name in LIFTS.items():
-        found.scalars[lift] = (real.scalars[name] / control.scalars[name]).nan_to_num(math.nan, math.nan)
+        found.scalars[lift] = masked(real.scalars[name] / control.scalars[name])
         found.skipped[lift] = real.skipped[name]
     for name in (name for name in CONTROLLED if name in control.scalars):
         found.scalars[f"{name}_control"] = control.scalars[name]

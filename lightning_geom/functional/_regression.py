@@ -7,34 +7,36 @@ import torch
 from torch import Tensor
 
 from lightning_geom.functional._arithmetic import full_precision
-from lightning_geom.functional._cloud import PointCloud
+from lightning_geom.functional._cloud import Cloud, PointCloud
 from lightning_geom.functional._labels import target_rows
-from lightning_geom.functional._statistics import Results
+from lightning_geom.functional._statistics import Results, masked
 
 NEIGHBOURS = 5
 
 
 def _neighbour_weights(distances: Tensor, count: int) -> Tensor:
     """Each row sums to 1. Those tied for the last place share it, so that row order plays no part."""
-    last = distances.topk(count, largest=False).values[:, -1:]
+    last = distances.topk(count, largest=False).values[..., -1:]
     nearer, tied = (distances < last).double(), (distances == last).double()
-    return (nearer + tied * (count - nearer.sum(1, keepdim=True)) / tied.sum(1, keepdim=True)) / count
+    return nearer.addcmul_(tied, (count - nearer.sum(-1, keepdim=True)) / tied.sum(-1, keepdim=True)).div_(count)
 
 
-def regression_results(cloud: PointCloud, targets: Tensor) -> Results:
-    known = targets.isfinite().all(1)
-    count = int(known.sum())
-    found = Results({"knn_r2": cloud.norms.new_tensor(math.nan)}, skipped={"knn_r2": len(cloud) - count})
-    if count <= NEIGHBOURS or not cloud.finite:
+def regression_results(cloud: Cloud, targets: Tensor) -> Results:
+    known = targets.isfinite().all(1, keepdim=True)
+    count = known.sum()
+    found = Results({"knn_r2": torch.full_like(cloud.radius, math.nan)}, skipped={"knn_r2": len(cloud) - count})
+    if len(cloud) <= NEIGHBOURS:
         return found
     # Subtracting one row first makes a constant output exactly 0.
-    targets = torch.where(known[:, None], targets - targets[known][0], 0)
-    predicted = torch.empty_like(targets)
+    targets = (targets - targets.index_select(0, known.byte().argmax(0))).where(known, 0)
+    predicted = []
     for own, block in cloud.blocks("euclidean"):
-        others = block.masked_fill(~known, math.inf).scatter_(1, own[:, None], math.inf)
-        predicted[own] = _neighbour_weights(others, NEIGHBOURS) @ targets
-    error, variance = (predicted - targets)[known].square().mean(0), targets[known].var(0, correction=0)
-    found.scalars["knn_r2"] = (1 - error / variance)[variance > 0].mean()
+        others = block.masked_fill(~known.T, math.inf).scatter_(-1, own[:, None].expand(*block.shape[:-1], 1), math.inf)
+        predicted.append(_neighbour_weights(others, NEIGHBOURS) @ targets)
+    error, variance = (
+        ((guess - targets).square() * known).sum(-2) for guess in (torch.cat(predicted, -2), targets.sum(0) / count)
+    )
+    found.scalars["knn_r2"] = masked(1 - error / variance).nanmean(-1).where(count > NEIGHBOURS, math.nan)
     return found
 
 

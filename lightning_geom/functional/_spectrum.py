@@ -6,18 +6,17 @@ import torch
 from torch import Tensor
 
 from lightning_geom.functional._arithmetic import check_same_rows, full_precision
-from lightning_geom.functional._cloud import DENSE_ROWS, PointCloud
+from lightning_geom.functional._cloud import DENSE_ROWS, Cloud, PointCloud
 
 
-class GramOnly:
-    """A dense cloud of which only the centred Gram matrix was kept. It is enough for CKA."""
+class GramOnly(Cloud):
+    """A dense cloud, or a stack, of which only the centred Gram matrix was kept. It is enough for CKA."""
 
     def __init__(self, gram: Tensor) -> None:
-        self.gram = gram
-        self.spreads = gram.diagonal()
+        self.products, self.spreads = gram, gram.diagonal(dim1=-2, dim2=-1).double()
 
     def __len__(self) -> int:
-        return len(self.gram)
+        return self.products.shape[-1]
 
 
 def rows_with(gram: Tensor) -> Tensor:
@@ -26,10 +25,11 @@ def rows_with(gram: Tensor) -> Tensor:
     return (vectors * values.clamp(min=0).sqrt()).float()
 
 
-def _gram_product(a: PointCloud | GramOnly, b: PointCloud | GramOnly) -> Tensor:
+def _gram_product(a: Cloud, b: Cloud) -> Tensor:
     """Frobenius product of two centred Gram matrices."""
-    if isinstance(a, GramOnly) or isinstance(b, GramOnly) or a.dense:
-        return a.gram.flatten() @ b.gram.flatten()
+    if a.dense or not isinstance(a, PointCloud) or not isinstance(b, PointCloud):
+        x, y = a.gram.flatten(-2), b.gram.flatten(-2)
+        return x @ y if x.ndim == 1 else (x * y).sum(-1)
     total = a.spreads.new_zeros(())
     for x in a.centred.split(DENSE_ROWS, 1):
         for y in b.centred.split(DENSE_ROWS, 1):
@@ -41,28 +41,28 @@ def _gram_product(a: PointCloud | GramOnly, b: PointCloud | GramOnly) -> Tensor:
     return total
 
 
-def _hsic(a: PointCloud | GramOnly, b: PointCloud | GramOnly) -> Tensor:
+def _hsic(a: Cloud, b: Cloud) -> Tensor:
     """The unbiased estimator of Song et al. (2012), times n (n - 3).
 
     It zeroes both diagonals. Rows of a centred Gram matrix sum to 0, so what is left sums to minus the diagonal.
     """
-    n, diagonals = len(a), a.spreads @ b.spreads
-    return _gram_product(a, b) - diagonals * n / (n - 2) + a.spreads.sum() * b.spreads.sum() / ((n - 1) * (n - 2))
+    n, diagonals = len(a), (a.spreads * b.spreads).sum(-1)
+    return _gram_product(a, b) - diagonals * n / (n - 2) + a.spreads.sum(-1) * b.spreads.sum(-1) / ((n - 1) * (n - 2))
 
 
-def cka(a: PointCloud, b: PointCloud | GramOnly) -> Tensor:
-    undefined = a.norms.new_tensor(math.nan)
+def cka(a: Cloud, b: Cloud) -> Tensor:
     if len(a) < 4:
-        return undefined
-    own = [_hsic(cloud, cloud) for cloud in (a, b)]
-    # A lone outlier or a regular simplex has no off-diagonal structure, and leaves only rounding error.
-    if any(value <= 1e-7 * cloud.spreads.square().sum() for value, cloud in zip(own, (a, b), strict=True)):
-        return undefined
-    return _hsic(a, b) / (own[0].sqrt() * own[1].sqrt())
+        return torch.full_like(a.radius, math.nan)
+    sizes = []
+    for cloud in (a, b):
+        own = _hsic(cloud, cloud)
+        # A lone outlier or a regular simplex has no off-diagonal structure, and leaves only rounding error.
+        sizes.append(own.where(own > 1e-7 * cloud.spreads.square().sum(-1), math.nan).sqrt())
+    return _hsic(a, b) / (sizes[0] * sizes[1])
 
 
-def effective_dimension(cloud: PointCloud) -> Tensor:
-    return cloud.spreads.sum().square() / _gram_product(cloud, cloud)
+def effective_dimension(cloud: Cloud) -> Tensor:
+    return cloud.spreads.sum(-1).square() / _gram_product(cloud, cloud)
 
 
 def effective_rank(cloud: PointCloud) -> Tensor:

@@ -50,7 +50,7 @@ def extent(cloud: PointCloud, num_directions: int, seed: int) -> Extent:
         directions = _directions(seed, num_directions, block, centred.device)[: len(middle)]
         projections.addmm_(part, directions.to(part.dtype))
         offset += middle @ directions.double()
-    rows = centroid.new_tensor(len(cloud))
+    rows = centroid.new_full((), len(cloud))
     return Extent(rows, cloud.spreads.sum(), projections.amax(0) + offset, projections.amin(0) + offset, centroid)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lightning_geom.findings.finding import Finding
-from lightning_geom.measurement.snapshot import Histogram, Snapshot
+from lightning_geom.measurement.snapshot import Histogram, Snapshot, histogram_with
 
 FORMAT_VERSION = 1
 
@@ -21,9 +21,7 @@ def _encode_histogram(histogram: Histogram) -> dict[str, Any]:
 
 
 def _decode_histogram(data: dict[str, Any]) -> Histogram:
-    counts = np.array(data["counts"], dtype=np.int64)
-    first, second, last_but_one, last = map(float, data["edges"])
-    return Histogram(counts, np.array([first, *np.linspace(second, last_but_one, len(counts) - 1), last]))
+    return histogram_with(data["counts"], data["edges"])
 
 
 def _by_layer(table: dict[str, dict[str, Any]], convert: Any) -> dict[str, dict[str, Any]]:

@@ -1,8 +1,9 @@
 """What a measurement needs in memory, as counted against `max_memory_gib`."""
 
+import os
 from itertools import chain
 
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_geom.functional._cloud import DENSE_ROWS
 from lightning_geom.measurement.options import Options
@@ -10,6 +11,10 @@ from lightning_geom.probing.layers.capture import stored_width
 from lightning_geom.probing.layers.plan import Plan
 from lightning_geom.probing.samples.probe import Probe
 from lightning_geom.probing.state.guard import is_copied
+
+# Set to 1, it makes a CPU take the accelerator's path, so that this can be tested anywhere.
+_STACK_VARIABLE = "LIGHTNING_GEOM_STACK_LAYERS"
+_MOST_STACKED, _TABLES_IN_A_STACK = 8, 14
 
 
 def _row_count(probe: Probe, plan: Plan, options: Options) -> int:
@@ -44,6 +49,14 @@ def weight_bytes(model: nn.Module) -> int:
 
 def needed_bytes(model: nn.Module, probe: Probe, plan: Plan, options: Options) -> int:
     return held_bytes(model, probe, plan, options) + max(pass_bytes(probe, plan), geometry_bytes(probe, plan, options))
+
+
+def stack_size(model: nn.Module, probe: Probe, plan: Plan, options: Options, rows: Tensor) -> int:
+    """How many layers to compute together. It is 0, for one by one, on a CPU and where N x N matrices are too large."""
+    if len(rows) > DENSE_ROWS or not (rows.is_cuda or os.environ.get(_STACK_VARIABLE) == "1"):
+        return 0
+    room = options.max_memory_gib * 2**30 - needed_bytes(model, probe, plan, options)
+    return max(1, min(_MOST_STACKED, int(room // (8 * _TABLES_IN_A_STACK * len(rows) ** 2))))
 
 
 def check_memory(model: nn.Module, probe: Probe, plan: Plan, options: Options, copies_weights: int = 0) -> None:

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from lightning_geom._errors import Note
-from lightning_geom.measurement.evaluation import Shared, evaluate
+from lightning_geom.measurement.evaluation import Evaluation, Shared
 from lightning_geom.measurement.faults import Faults
+from lightning_geom.measurement.memory import stack_size
 from lightning_geom.measurement.options import Options
 from lightning_geom.measurement.snapshot import Snapshot
 from lightning_geom.metrics._resolve import resolve_metrics
@@ -78,7 +79,8 @@ class Prepared:
                 rows = next(iter(captured.rows.values()))
                 self.shared = self.shared or Shared.of(rows, self.labels or LabelChoice(""), options.seed)
                 with kept_randomness(self.runtime.device):  # A user's quantity may draw random numbers.
-                    found = evaluate(captured, self.plan, options, self.shared, starts, faults, draws_maps)
+                    evaluation = Evaluation(captured, self.plan, options, self.shared, starts, faults, draws_maps)
+                    found = evaluation.snapshot(stack_size(self.runtime.model, self.probe, self.plan, options, rows))
             return ranks.broadcast(found)
 
     def describe(self, origin: str) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 
 class Histogram(NamedTuple):
@@ -13,6 +13,12 @@ class Histogram(NamedTuple):
 
     counts: NDArray[np.int64]
     edges: NDArray[np.float64]
+
+
+def histogram_with(counts: ArrayLike, edges: ArrayLike) -> Histogram:
+    """From the first two and the last two edges. Those between are evenly spaced."""
+    whole, (first, second, last_but_one, last) = np.array(counts, dtype=np.int64), np.array(edges, dtype=float)
+    return Histogram(whole, np.concatenate([[first], np.linspace(second, last_but_one, len(whole) - 1), [last]]))
 
 
 @dataclass(repr=False, eq=False)

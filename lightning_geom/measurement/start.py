@@ -20,15 +20,15 @@ def _triangle(count: int, device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 def pack_start(cloud: PointCloud) -> Tensor:
-    """Centred rows (2-D) or the upper triangle of their Gram matrix (1-D), at unit scale, in host memory."""
-    radius = float(cloud.radius) or 1.0
+    """Centred rows (2-D) or the upper triangle of their Gram matrix (1-D), at unit scale."""
+    radius = cloud.radius.where(cloud.radius != 0, 1)
     if cloud.dense and 2 * cloud.rows.shape[1] > len(cloud):
-        return cloud.gram.take(_triangle(len(cloud), cloud.rows.device)[0]).div_(radius**2).to("cpu", torch.float32)
-    return (cloud.centred / radius).to("cpu", torch.float32)
+        return cloud.gram.take(_triangle(len(cloud), cloud.rows.device)[0]).div_(radius**2).float()
+    return (cloud.centred / radius).float()
 
 
-def unpack_start(packed: Tensor, device: torch.device) -> PointCloud | GramOnly:
-    packed = packed.to(device)
+def unpack_start(packed: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> PointCloud | GramOnly:
+    packed = packed.to(device, non_blocking=True)
     if packed.ndim == 2:
-        return PointCloud(packed)
-    return GramOnly(packed.double().take(_triangle(math.isqrt(2 * len(packed)), device)[1]))
+        return PointCloud(packed, dtype=dtype)
+    return GramOnly(packed.take(_triangle(math.isqrt(2 * len(packed)), device)[1]))

@@ -1,5 +1,6 @@
 """The package's own quantities. Their order here is their order in every result."""
 
+import math
 from typing import Any
 
 from torch import Tensor
@@ -21,7 +22,7 @@ from lightning_geom.functional._statistics import Results
 from lightning_geom.functional._tessellation import hamming_results
 from lightning_geom.functional._units import unit_quantities
 from lightning_geom.functional._width import extent, width_quantities
-from lightning_geom.metrics._registry import LayerView, register_quantity
+from lightning_geom.metrics._registry import LayerView, register_quantity, stacking
 
 _SIDES = ("farthest_intra", "closest_inter")
 _SPACES = ("euclidean", "angle")
@@ -35,6 +36,7 @@ def _reference(layer: LayerView) -> Any:
     return layer.reference and layer.reference._geometry
 
 
+@stacking
 @register_quantity(
     "scale",
     "euclidean_distortion",
@@ -48,6 +50,7 @@ def euclidean_distortion(layer: LayerView) -> Results:
     return euclidean_results(layer._geometry, _reference(layer))
 
 
+@stacking
 @register_quantity(
     "angle_distortion",
     "angle_order",
@@ -61,6 +64,7 @@ def angle_distortion(layer: LayerView) -> Results:
     return angle_results(layer._geometry, _reference(layer))
 
 
+@stacking
 @register_quantity(
     *(f"{side}_{space}{kind}" for side in _SIDES for space in _SPACES for kind in ("", "_ratio", "_difference")),
     "boundary_margin",
@@ -92,11 +96,13 @@ def gaussian_mean_width(layer: LayerView, num_directions: int = 256, seed: int |
     return width_quantities(extent(geometry.cloud, num_directions, geometry.samples.seed if seed is None else seed))
 
 
+@stacking
 @register_quantity("participation_ratio", axis_labels={"participation_ratio": "effective dimensions"}, default=True)
 def participation_ratio(layer: LayerView) -> Tensor:
     return effective_dimension(layer._geometry.cloud)
 
 
+@stacking
 @register_quantity(
     "knn_accuracy", needs=["labels"], axis_labels={"knn_accuracy": "nearest-neighbour accuracy"}, default=True
 )
@@ -107,13 +113,16 @@ def knn_accuracy(layer: LayerView) -> Results:
     return found
 
 
+@stacking
 @register_quantity(
     "cka_to_start", needs=["start"], axis_labels={"cka_to_start": "similarity to the start"}, default=True
 )
-def cka_to_start(layer: LayerView) -> Tensor | float:
-    return float("nan") if layer._start is None else cka(layer._geometry.cloud, layer._start)
+def cka_to_start(layer: LayerView) -> Tensor:
+    cloud = layer._geometry.cloud
+    return cloud.radius * math.nan if layer._start is None else cka(cloud, layer._start)
 
 
+@stacking
 @register_quantity(
     *LIFTS,
     *(f"{name}_control" for name in CONTROLLED),
@@ -126,6 +135,7 @@ def boundary_lift(layer: LayerView) -> Results:
     return control_results(layer._geometry, _reference(layer))
 
 
+@stacking
 @register_quantity(
     "knn_r2", needs=["targets"], logged=[], axis_labels={"knn_r2": "R² of five neighbours"}, default=True
 )

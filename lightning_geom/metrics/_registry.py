@@ -1,16 +1,16 @@
 """The one registry of quantities, for the package's own and for users'."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from lightning_geom._errors import ProbeError, unknown
-from lightning_geom.functional._cloud import PointCloud
+from lightning_geom.functional._cloud import Cloud
 from lightning_geom.functional._quantities import Geometry
-from lightning_geom.functional._spectrum import GramOnly
 from lightning_geom.functional._statistics import Results
 from lightning_geom.functional._units import Units
 
@@ -23,9 +23,9 @@ _NEEDS = ("reference", "labels", "targets", "partner", "units", "start", "exact"
 class LayerView:
     """The N samples at one layer. Each matrix is computed once and shared by all quantities, so do not write to it."""
 
-    _geometry: Geometry
+    _geometry: Geometry[Any]
     reference: "LayerView | None" = None  # The same samples in the reference space. An input has none.
-    _start: PointCloud | GramOnly | None = None
+    _start: Cloud | None = None
     partner: "LayerView | None" = None  # At the second layer of `pairs`, the first.
     _units: Units | None = None
 
@@ -53,13 +53,13 @@ class LayerView:
         """N x N, in float64: the products of the centred rows."""
         return self._geometry.cloud.gram
 
-    @property
+    @cached_property
     def distances(self) -> Tensor:
-        return self._geometry.cloud.matrix("euclidean")
+        return self._geometry.cloud.matrix("euclidean").double()
 
-    @property
+    @cached_property
     def angles(self) -> Tensor:
-        return self._geometry.cloud.matrix("angle")
+        return self._geometry.cloud.matrix("angle").double()
 
     @property
     def start_gram(self) -> Tensor | None:
@@ -79,6 +79,7 @@ class Quantities:
     default: bool = False
     axis_labels: Mapping[str, str] = field(default_factory=dict)
     is_registered: bool = True  # False for a metric object, which may give other quantities than `names`.
+    stacks: bool = False  # Whether the function also takes the view of a whole stack of layers.
 
     def shows(self, name: str) -> bool:
         """Whether figures show a quantity: if it has an axis label, or is logged and was asked for."""
@@ -88,6 +89,8 @@ class Quantities:
         result = self.function(layer)
         if isinstance(result, Results):
             return result
+        if self.stacks:
+            return Results({self.names[0]: result})
         values = result if isinstance(result, Mapping) else {self.names[0]: result}
         scalars = {
             str(name): v if isinstance(v, Tensor) else torch.tensor(v, dtype=torch.float64)
@@ -146,6 +149,14 @@ def register_quantity(
         return function
 
     return register
+
+
+def stacking(function: F) -> F:
+    """Mark a registered function as one that needs no rows, never waits, and allows one more axis in front."""
+    REGISTRY.update(
+        {name: replace(entry, stacks=True) for name, entry in REGISTRY.items() if entry.function is function}
+    )
+    return function
 
 
 def _is_redefined(earlier: Quantities, function: Callable[..., Any]) -> bool:

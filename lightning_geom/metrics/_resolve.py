@@ -64,7 +64,7 @@ def _from_metric(metric: Metric) -> Quantities:
         return replace(metric._configured(), title=title)
     registered = metric._registered
     function = partial(_run_metric, metric, registered.needs)
-    return replace(registered, title=title, function=function, is_registered=False)
+    return replace(registered, title=title, function=function, is_registered=False, stacks=False)
 
 
 def _by_name() -> dict[str, Quantities]:

@@ -130,6 +130,8 @@ def capture(runtime: Runtime, plan: Plan, probe: Probe, wanted: Pass) -> Capture
     device = torch.device("cpu") if runtime.device.type == "mps" else runtime.device
     columns: dict[int, Columns] = {}
     units: dict[str, list[Units]] = {}
+    # Where the rows hold every entry, the units are read from those, once.
+    kept_whole = [tap.name for tap in plan.taps if tap.is_vector and tap.width == stored_width(tap, sketch)]
     moments: dict[str, dict[int, Tensor]] = {}
     entrances = plan.entrances if wanted.reads_moments else []
 
@@ -140,7 +142,7 @@ def capture(runtime: Runtime, plan: Plan, probe: Probe, wanted: Pass) -> Capture
         if tap.name not in rows:
             return
         first, batch_rows = wanted.points.rows(tap, tensor, mask, samples)
-        if wanted.reads_units and samples.start < probe.size:
+        if wanted.reads_units and tap.name not in kept_whole and samples.start < probe.size:
             found = _batch_units(tap, tensor, mask, probe.size - samples.start)
             units[tap.name] = _merged([*units.get(tap.name, ()), found])
         target = rows[tap.name][first : first + len(batch_rows)]
@@ -165,4 +167,6 @@ def capture(runtime: Runtime, plan: Plan, probe: Probe, wanted: Pass) -> Capture
             ranks.sum(list(rows.values()))
     names = [*plan.fixed_inputs, *(tap.name for tap in entrances)] if wanted.reads_moments else []
     summaries = {name: summarise_moments(torch.cat(_in_order(runtime, moments.get(name, {})))) for name in names}
-    return Captured(rows, _gathered_units(runtime, plan, units), _in_order(runtime, columns), summaries)
+    merged = _gathered_units(runtime, plan, units)
+    merged |= {name: sample_units(rows[name][None], 2).total() for name in kept_whole if wanted.reads_units}
+    return Captured(rows, merged, _in_order(runtime, columns), summaries)

@@ -29,6 +29,7 @@ class Tap:
     pooling: Pooling
     width: int
     dtype: torch.dtype
+    is_vector: bool  # A sample's row is its tensor as it is, with one entry for each unit.
     input: str | None = None  # The tap that it is compared with by default.
     relus: int = 0  # How many ReLU modules lie between that and this.
     is_inner: bool = False  # It lies inside a block whose output is measured too.
@@ -145,6 +146,7 @@ class TapMaker:
         if token_axis is not None and feature_axis is None and not callable(pooling):
             width = max(width, self._longest * width // shape[1])
         dtype = torch.float64 if value.dtype in (torch.float64, torch.complex128) else torch.float32
+        is_vector = len(shape) == 2 and token_axis is None and not callable(pooling) and not value.dtype.is_complex
         mask_source = padding.mask if padding else None
         return Tap(
             name,
@@ -158,4 +160,5 @@ class TapMaker:
             pooling,
             width,
             dtype,
+            is_vector,
         )

@@ -1,0 +1,87 @@
+"""Bringing all results from the device in one transfer, and writing them into a snapshot."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lightning_geom.functional._statistics import HISTOGRAM_BINS, Results, histograms
+from lightning_geom.measurement.snapshot import Snapshot, histogram_with
+
+Values = dict[tuple[Any, ...], Any]  # By kind and name: a tensor, and once fetched an array.
+
+
+def result_values(number: int, found: Results) -> Values:
+    """What a snapshot takes from the results of the quantity function `number`."""
+    values: Values = {("scalar", number, name): value for name, value in found.scalars.items()}
+    values |= {("skipped", number, name): count for name, count in found.skipped.items()}
+    by_length = defaultdict(list)
+    for name, distribution in found.distributions.items():
+        values["histogram", number, name] = None  # It holds its place in the order.
+        by_length[distribution.shape[-1]].append(name)
+    for names in by_length.values():
+        counted = histograms([found.distributions[name] for name in names])
+        values |= {("histogram", number, name): row for name, row in zip(names, counted, strict=True)}
+    return values | ({} if found.angle_map is None else {("angles", number): found.angle_map})
+
+
+@dataclass
+class Pending:
+    """Results that are still on the device. Those of a stack have a row for each of its layers."""
+
+    _entries: list[tuple[list[str], bool, Values]] = field(default_factory=list)
+
+    def add(self, layer: str, values: Values) -> None:
+        self._entries.append(([layer], False, values))
+
+    def add_stack(self, layers: list[str], values: Values) -> None:
+        self._entries.append((layers, True, values))
+
+    def fetch(self) -> dict[str, Values]:
+        """By layer."""
+        arrays = iter(fetch([v for *_, values in self._entries for v in values.values() if isinstance(v, Tensor)]))
+        found: dict[str, Values] = defaultdict(dict)
+        for layers, is_stack, values in self._entries:
+            for key, value in values.items():
+                array = next(arrays) if isinstance(value, Tensor) else np.asarray(value)
+                for row, layer in enumerate(layers):
+                    found[layer][key] = array[row] if is_stack and array.ndim else array
+        return found
+
+
+def fetch(tensors: list[Tensor]) -> list[NDArray[Any]]:
+    """One transfer for each device and type among them."""
+    groups = defaultdict(list)
+    arrays: dict[int, NDArray[Any]] = {}
+    for number, tensor in enumerate(tensors):
+        groups[tensor.device, tensor.dtype].append(number)
+    for (_, dtype), numbers in groups.items():
+        joined = torch.cat([tensors[number].detach().flatten() for number in numbers])
+        whole = (joined.float() if dtype == torch.bfloat16 else joined).cpu().numpy()
+        parts = np.split(whole, np.cumsum([tensors[number].numel() for number in numbers])[:-1])
+        arrays |= {number: part.reshape(tensors[number].shape) for number, part in zip(numbers, parts, strict=True)}
+    return [arrays[number] for number in range(len(tensors))]
+
+
+def record(snapshot: Snapshot, layer: str, values: Values) -> None:
+    scalars: dict[str, float] = {}
+    counted, skipped = {}, {}
+    for key in sorted((key for key in values if len(key) > 1), key=lambda key: key[1]):
+        kind, value = key[0], values[key]
+        if kind == "scalar":
+            name = key[2]
+            while name in scalars:  # A user's metric must not overwrite another quantity.
+                name += "_own"
+            # One NaN for all, so that equal snapshots have equal dictionaries.
+            scalars[name] = math.nan if math.isnan(value) else float(value)
+            skipped[name] = int(values.get(("skipped", *key[1:]), 0))
+        elif kind == "histogram" and value[:HISTOGRAM_BINS].any():
+            counted[key[2]] = histogram_with(value[:HISTOGRAM_BINS], value[HISTOGRAM_BINS:])
+        elif kind == "angles" and len(rows := value[np.isfinite(value[:, 0])]):
+            snapshot.angle_maps[layer] = rows
+    snapshot.scalars[layer], snapshot.histograms[layer], snapshot.skipped[layer] = scalars, counted, skipped

@@ -216,7 +216,7 @@ def test_forgetting():
 
 def test_a_finding_is_said_once_resolves_and_is_no_error(caplog):
     net = Model().net
-    tracker, steps = Tracker(net, blobs()), iter(range(0, 100, 10))
+    tracker, steps = Tracker(net.requires_grad_(False), blobs()), iter(range(0, 100, 10))
     for shift in (0, -1000, 0, 1000, -1000):
         net[2].bias.data[3:] += shift
         with caplog.at_level(logging.WARNING, "lightning_geom"):

@@ -112,9 +112,9 @@ def _cosine(snapshot: "Snapshot", layer: str) -> float:
 
 def _is_cone(run: Evidence, snapshot: "Snapshot", layer: str) -> bool:
     cosine, now, start = _cosine(snapshot, layer), skill(snapshot, layer), skill(run.start, layer)
-    has_learned = now.share > start.share + 2 * now.error
     if "knn_r2" in snapshot.scalars.get(layer, {}):  # A regression's features hold the mean of its targets.
-        has_learned = now.share > start.share / 2
+        return False
+    has_learned = now.share > start.share + 2 * now.error
     return cosine > _CONE and 1 - cosine < (1 - _cosine(run.start, layer)) / 10 and not has_learned
 
 

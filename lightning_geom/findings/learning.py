@@ -33,8 +33,8 @@ def not_learning(run: Evidence) -> Symptom | None:
         advice = "Check that the optimiser has them and that nothing detaches their output."
     return Symptom(
         found,
-        f"The weights of {listed(found)} require gradients, but have not changed since step {run.start.step}, {others}. "
-        f"{advice} If they are meant to be frozen, set requires_grad to False.",
+        f"The weights of {listed(found)} require gradients, but have not changed since step {run.start.step}, "
+        f"{others}. {advice} If they are meant to be frozen, set requires_grad to False.",
     )
 
 

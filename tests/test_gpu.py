@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -7,16 +8,18 @@ from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
-from lightning_geom import GeometryWarning, functional, measure, metrics
+from lightning_geom import GeometryWarning, Tracker, functional, measure, metrics
 from lightning_geom.probing.samples.batches import Batch
 from tests import models as m
 from tests import reference
 from tests.contract import Setup, check_contract, outcome, train_only
+from tests.reference import assert_same_scalars
 from tests.test_faults import faulty
 from tests.test_functional import HARD
 from tests.test_metrics import KINDS, floats, sample
 from tests.test_monitor import monitor
 from tests.test_setups import SETUPS
+from tests.test_stacks import CASES
 from tests.test_steps import SETUPS as STEPS
 
 pytestmark = pytest.mark.gpu
@@ -90,6 +93,22 @@ def test_mean_width_computed_on_the_cpu():
 
 def test_a_probe_on_the_gpu_travels_through_host_memory():
     assert not Batch(torch.zeros(9, 2).cuda(), 2, [0, 1], 9).compact().data.is_cuda
+
+
+def test_a_model_that_works_in_place_leaves_the_probe_alone():
+    net, (x, y) = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(8, 9), nn.Tanh()).cuda(), m.vectors()
+    for model, device in product((net, m.Plain(net)), ("cpu", "cuda")):
+        given = x.to(device, copy=True)
+        measure(model, (given, y))
+        assert torch.equal(given.cpu(), x)
+
+
+@pytest.mark.filterwarnings("ignore:NaN or infinite")
+@pytest.mark.parametrize("case", CASES)
+def test_stacks_agree_with_the_cpu(case):
+    net, data, options = CASES[case]()
+    expected = Tracker(net, data, **options).measure()
+    assert_same_scalars(Tracker(net.cuda(), data, **options).measure(), expected, 1e-3)
 
 
 def test_mixed_float16_and_inductor():

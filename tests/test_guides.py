@@ -1,8 +1,8 @@
 import importlib
 from pathlib import Path
 
-import numpy as np
 import pytest
+from scipy.stats import spearmanr
 
 from lightning_geom.reporting import load_run
 
@@ -55,7 +55,8 @@ def test_other_loops(example, name, steps):
 @pytest.mark.parametrize("name", ["small_gpt", "segmentation", "regression", "two_towers"])
 def test_a_curve_follows_what_the_model_learns(example, name):
     scores, curve = example(name)
-    assert scores[-1] > scores[0] + 0.2 and curve[-1] > curve[0] + 0.04 and np.corrcoef(scores, curve)[0, 1] > 0.6
+    assert scores[-1] > scores[0] + 0.2 and 1 - curve[-1] < 0.9 * (1 - curve[0])
+    assert spearmanr(scores, curve).statistic > 0.7
 
 
 @pytest.mark.parametrize("name", ["overfitting", "forgetting"])

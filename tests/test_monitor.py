@@ -90,7 +90,7 @@ def test_step_zero_of_a_lazy_model_has_its_first_weights():
     first, _ = run(lr=0.5)
     _, unmoved = run(lr=0)
     unmoved.net[1].reset_running_stats()
-    assert_same_scalars(first, measure(unmoved, vectors()), but=NO_START)
+    assert_same_scalars(first, measure(unmoved, loader()), but=NO_START)
 
 
 def test_transfer_hooks_apply_without_augmenting():
@@ -110,7 +110,7 @@ def test_cka_and_the_random_baseline():
     assert last["net.relu2"]["cka_to_start"] == pytest.approx(reference.cka(first, final), abs=1e-5)
     assert last["net.relu2"]["cka_to_start"] < 0.99
     init_gaussian(model)
-    expected = measure(model, vectors()).scalars["net.relu2"]
+    expected = measure(m.Plain(model.net.train()), vectors()).scalars["net.relu2"]
     assert callback.baseline.scalars["net.relu2"]["angle_ratio"] == pytest.approx(expected["angle_ratio"])
     assert callback.baseline.scalars["net.relu2"]["cka_to_start"] < 0.99
 
@@ -119,7 +119,7 @@ def test_one_pass_for_each_measurement_and_none_between():
     model, rows = m.Plain(), []
     model.net.fc1.register_forward_hook(lambda module, args, _: rows.append(0 if module.training else len(args[0])))
     make_trainer(monitor(), max_epochs=3).fit(model, loader())
-    assert sum(rows) == 2 + 6 * 3 + 4 * 48  # Seven trial passes, once.
+    assert sum(rows) == 2 + 6 * 3 + 48 + 4 * 48  # Once, seven trial passes and one for BatchNorm.
 
 
 def test_it_says_once_what_it_chose(caplog):

@@ -121,4 +121,6 @@ def test_state_2_still_opens():
         tracker = Tracker(model, loader(data), layers="net.relu2")
         tracker.load_state_dict(state)
         assert steps(tracker) == [0, 4] and tracker.history[1].scalars["net.relu2"]["cka_to_start"] < 0.99
-        assert_same_scalars(tracker.measure(), tracker.history[1], 1e-4)
+        now, stored = tracker.measure(), tracker.history[1]
+        later = {name for row in now.scalars.values() for name in row} - set(stored.scalars["net.relu2"])
+        assert_same_scalars(now, stored, 1e-4, but=later)

@@ -121,7 +121,7 @@ class PartlyTrained(Model):
 
 def with_findings(strategy, folder):
     monitor = GeometryMonitor(dirpath=folder, strict=True, report=False)
-    result = train(strategy, PartlyTrained(), monitor, source=lambda: m.loader(m.vectors(200), 9), max_epochs=1)
+    result = train(strategy, PartlyTrained(), monitor, source=lambda: m.loader(m.vectors(216), 9), max_epochs=1)
     return result | {"kinds": [(finding.kind, finding.layers[0]) for finding in monitor.findings]}
 
 

@@ -6,6 +6,7 @@ geometry:
   probe_size: 1024
   every_n_epochs: null
   every_n_steps: null
+  budget: null
   reference: input
   pooling: null
   points: samples

@@ -35,7 +35,7 @@ class GPT(Model):
         return (self(ids).argmax(2) == following).float().mean()
 
 
-def main(text: str | None = None, steps: int = 160) -> list[list[float]]:
+def main(text: str | None = None, steps: int = 400) -> list[list[float]]:
     seed_everything(0)
     data = Path(text).read_bytes() if text else " ".join(" ".join(topics.values()).split()).encode()
     windows = torch.tensor(list(data)).unfold(0, LENGTH + 1, LENGTH)

@@ -13,11 +13,12 @@ from typing_extensions import override
 
 from lightning_geom.callbacks import internals
 from lightning_geom.callbacks.base import GuardedCallback, after_all_callbacks
+from lightning_geom.callbacks.budget import Budget, check_budget
 from lightning_geom.callbacks.feed import Feed, check_probe
 from lightning_geom.callbacks.handoff import Handoff
 from lightning_geom.callbacks.probes import Probes
 from lightning_geom.callbacks.runtime import TrainerRuntime
-from lightning_geom.callbacks.schedule import Moment, Schedule, Watchers, epochs_align
+from lightning_geom.callbacks.schedule import Moment, Schedule, Watchers, epochs_align, is_one_epoch, last_step
 from lightning_geom.callbacks.tracked import TrackedProbe
 from lightning_geom.callbacks.training_check import TrainingCheck
 from lightning_geom.findings.finding import Finding
@@ -71,8 +72,9 @@ class GeometryMonitor(GuardedCallback):
             validation data, else the training data.
         extra_probes: More probes by name, at the same steps and layers. Keys are `geom_<quantity>/<name>/<layer>`.
         probe_size: How many samples to draw from it.
-        every_n_epochs: Every epoch by default, and never if only `every_n_steps` is given.
+        every_n_epochs: Every epoch by default, and never if only `every_n_steps` or `budget` is given.
         every_n_steps: In units of `trainer.global_step`.
+        budget: A share of the training time, such as 0.01. Steps double at first, and then come as often as it allows.
         reference: What distortion is measured against: `"input"`, `"previous"` or a layer.
         forward_fn: `(module, batch)`, to run the model in place of its own step.
         label_fn: `(batch)`, to pick the class labels, or a regression's float targets.
@@ -102,6 +104,7 @@ class GeometryMonitor(GuardedCallback):
         probe_size: int = defaults.PROBE_SIZE,
         every_n_epochs: int | None = None,
         every_n_steps: int | None = None,
+        budget: float | None = None,
         reference: str = "input",
         forward_fn: ForwardFn | None = None,
         label_fn: LabelFn | None = None,
@@ -123,8 +126,9 @@ class GeometryMonitor(GuardedCallback):
         super().__init__(Options.among(locals()), dirpath, strict, report)
         self._log = log if isinstance(log, str) else list(log)
         Keys(self._log, self._options.metrics)  # It checks the names.
-        has_schedule = every_n_epochs is not None or every_n_steps is not None
-        self._schedule = Schedule(every_n_epochs if has_schedule else 1, every_n_steps)
+        check_budget(budget)
+        self._has_schedule = any(option is not None for option in (every_n_epochs, every_n_steps, budget))
+        self._schedule, self._budget = Schedule(every_n_epochs if self._has_schedule else 1, every_n_steps), budget
         self._given, self._wants_baseline = _checked_probes(probe, extra_probes), random_baseline
         self._states, self._handoff = self._new_states(), Handoff()
         self._probes: Probes | None = None
@@ -247,6 +251,10 @@ class GeometryMonitor(GuardedCallback):
             raise ValueError("A probe is 'validation', but this run has no validation. Use 'train', or pass the data.")
         self._has_trained = True
         self._begin(trainer)
+        if not self._has_schedule and is_one_epoch(trainer):
+            rank_zero_info(
+                "This run may be a single epoch, and so be measured only at its ends. `budget=0.01` fills it in."
+            )
 
     @override
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
@@ -404,6 +412,9 @@ class GeometryMonitor(GuardedCallback):
                 tracked.append(self._track(runtime, name, watchers, clock, tracked[0]))
         self._outputs_of = [(probe.outputs, probe.state) for probe in tracked if probe.outputs is not None]
         aligned = self._stage != "fit" or epochs_align(trainer, runtime.ranks)
+        budget = None
+        if self._stage == "fit" and self._budget is not None:
+            budget = Budget(self._budget, moment.step, last_step(trainer), clock, runtime.ranks)
         self._probes = Probes(
             tracked=tracked,
             extras=self._extra_states,
@@ -417,6 +428,7 @@ class GeometryMonitor(GuardedCallback):
             ignore=self._options.ignore,
             clock=clock,
             training_check=self._training_check(tracked[0], runtime),
+            budget=budget,
         )
         self._interrupted_step = None
         # The module's own hook runs after ours, and may set what its step reads.

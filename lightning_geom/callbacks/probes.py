@@ -6,6 +6,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_geom._errors import Note
+from lightning_geom.callbacks.budget import Budget
 from lightning_geom.callbacks.schedule import Moment, Schedule, Watchers, ends_epoch
 from lightning_geom.callbacks.tracked import TrackedProbe
 from lightning_geom.callbacks.training_check import TrainingCheck
@@ -37,28 +38,34 @@ class Probes:
     ignore: tuple[str, ...]
     clock: Clock
     training_check: TrainingCheck | None
+    budget: Budget | None
     _has_begun: bool = False
     _seen: tuple[int, ...] = ()
 
     def begin(self) -> None:
         if self._has_begun:
             return
-        self._has_begun = True
+        self._has_begun, self._seen = True, self._counts()
         for probe in self.tracked:
             if not probe.state.history or self.interrupted_step == self.moment.step:
                 probe.request(self.moment)
         self._review()
 
+    def _counts(self) -> tuple[int, ...]:
+        return tuple(len(probe.state.history) for probe in self.tracked)
+
     def _review(self, has_checked: bool = False) -> None:
         """Look for findings, if anything has been measured since the last time."""
-        seen, main = tuple(len(probe.state.history) for probe in self.tracked), self.tracked[0]
+        seen, main = self._counts(), self.tracked[0]
         if seen == self._seen and not has_checked:
             return
-        self._seen = seen
+        has_measured, self._seen = seen != self._seen, seen
         with self.clock.running(), self.faults.on_all_ranks(self.ranks, "Reporting"):
             new = update_findings(main.state, self.extras, self.ignore, self.faults)
             if main.outputs is not None:
                 main.outputs.findings(main.state, new, self.moment.logger_step)
+        if has_measured and self.budget is not None:
+            self.budget.has_measured(self.moment.step)
 
     def _check_training(self, is_last_chance: bool) -> bool:
         return self.training_check is not None and self.training_check.tick(self.moment.step, is_last_chance)
@@ -92,6 +99,7 @@ class Probes:
                 self.faults.note([Note(_STANDS_STILL)])
         has_checked = self._check_training(is_last_chance=epoch_ends)
         is_due = self.schedule.due(self.moment, epoch_ends)
+        is_due |= self.budget is not None and self.budget.due(self.moment.step)
         if is_watched:
             self.measure_now()
         elif is_due:

@@ -28,6 +28,17 @@ def ends_epoch(trainer: Trainer, batch_idx: int) -> bool:
     return trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
 
 
+def last_step(trainer: Trainer) -> float:
+    """Where the run is expected to end, or infinity."""
+    steps = trainer.estimated_stepping_batches
+    return steps if steps > 0 else math.inf
+
+
+def is_one_epoch(trainer: Trainer) -> bool:
+    batches = trainer.num_training_batches / trainer.accumulate_grad_batches
+    return trainer.max_epochs == 1 or 0 < trainer.max_steps <= batches
+
+
 def epochs_align(trainer: Trainer, ranks: Ranks) -> bool:
     """Streams, and loaders of different lengths, may end at different steps on different ranks."""
     lengths = set(ranks.gather(trainer.num_training_batches))

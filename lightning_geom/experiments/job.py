@@ -182,14 +182,13 @@ class Job:
                 if "optimizer_states" not in read_checkpoint(config.resume):
                     raise ValueError(f"{config.resume} holds weights alone. Use init=checkpoint init.path=FILE.")
         trainer = self.trainer(callbacks)
-        trains = config.train and trainer.max_epochs != 0
-        if trains:
+        if config.train and trainer.max_epochs != 0:
             trainer.fit(model, self.data, ckpt_path=config.resume, weights_only=True)
         else:
             trainer.validate(model, self.data, verbose=False)
         monitor = next((callback for callback in callbacks if isinstance(callback, GeometryMonitor)), None)
-        if trainer.is_global_zero and monitor is not None and monitor.history and not trains:
-            print_layers(monitor.history)  # After a fit, the monitor has printed its own table.
+        if trainer.is_global_zero and monitor is not None and monitor.history:
+            print_layers(monitor.history)
         accuracy = trainer.callback_metrics.get("val/accuracy")
         self.accuracy = None if accuracy is None else float(accuracy)
         self.outputs["accuracy"] = accuracy is not None and f"{float(accuracy):.2%} on held-out {self.data_name}"

@@ -22,7 +22,7 @@ _MODEL_FACTS = {
     "layers": None,
 }
 _MLP_OPTIONS = ("widths", "activation", "layer_scale", "bias")
-_DATA_OPTIONS = ("root", "download", "batch_size", "num_workers", "mirror", "limit")
+_DATA_OPTIONS = ("root", "download", "batch_size", "num_workers", "mirror", "limit", "random_labels")
 
 
 def short_name(node: DictConfig) -> str:

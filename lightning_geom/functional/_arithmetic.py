@@ -1,6 +1,7 @@
 """Keeps the geometry out of reach of the reduced precision that training runs in."""
 
 import hashlib
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -57,6 +58,11 @@ def check_same_rows(x: Tensor, other: Tensor, name: str) -> None:
 def product_dtype(rows: Tensor) -> torch.dtype:
     """Float32 only where it saves time and is true float32: wide rows on a CPU."""
     return rows.dtype if rows.device.type == "cpu" and rows.shape[1] > 32 else torch.float64
+
+
+def avoids_waits(device: torch.device) -> bool:
+    """Whether to do more work on the device in order not to wait for it. The variable lets a CPU test that path."""
+    return device.type == "cuda" or os.environ.get("LIGHTNING_GEOM_STACK_LAYERS") == "1"
 
 
 def chunk_length(rows: Tensor) -> int:

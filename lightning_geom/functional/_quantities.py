@@ -53,6 +53,7 @@ class Geometry(Generic[C]):
 
     def __init__(self, cloud: C, samples: Samples) -> None:
         self.cloud, self.samples = cloud, samples
+        self.boundary_results: dict[Geometry | None, Results] = {}
         self._pairs: dict[Space, Tensor] = {}
         self._boundaries: dict[Space, dict[str, Tensor]] = {}
 
@@ -137,6 +138,8 @@ def angle_results(layer: Geometry, reference: Geometry) -> Results:
 
 
 def boundary_results(layer: Geometry, reference: Geometry | None) -> Results:
+    if reference in layer.boundary_results:  # The label control needs them again.
+        return layer.boundary_results[reference]
     found = Results()
     for space in SPACES:
         gain = scale(layer, reference)[..., None] if reference is not None and space == "euclidean" else 1
@@ -148,12 +151,13 @@ def boundary_results(layer: Geometry, reference: Geometry | None) -> Results:
                 found.mean(f"{name}_difference", after - before, draw=True)
     points = layer.boundary("euclidean")
     found.median("boundary_margin", points["closest_inter"] / points["farthest_intra"])
+    layer.boundary_results[reference] = found
     return found
 
 
 def control_results(layer: Geometry, reference: Geometry | None) -> Results:
     """The boundary quantities with permuted labels, as `<name>_control`, and the real ones over those."""
-    real = boundary_results(layer, None)
+    real = boundary_results(layer, reference)
     control = boundary_results(layer.control, None if reference is None else reference.control)
     found = Results(distributions={f"{name}_control": values for name, values in control.distributions.items()})
     for lift, name in LIFTS.items():

@@ -27,13 +27,13 @@ def defined(values: Tensor) -> Tensor:
     return values if math.isfinite(values.sum()) else values[values.isfinite()]
 
 
-def count_defined(values: Tensor) -> Tensor | int:
+def _count(values: Tensor) -> Tensor | int:
     """Of what `defined` gave, as for `mean` and `median`."""
-    return values.isfinite().sum(-1) if values.ndim > 1 else values.shape[0]
+    return values.eq(values).sum(-1) if values.ndim > 1 else values.shape[0]
 
 
 def mean(values: Tensor) -> Tensor:
-    return values.nanmean(-1) if values.ndim > 1 else values.mean()
+    return values.nansum(-1) / _count(values) if values.ndim > 1 else values.mean()
 
 
 def median(values: Tensor) -> Tensor:
@@ -46,14 +46,14 @@ def median(values: Tensor) -> Tensor:
         parted = np.partition(values.numpy(), count // 2)
         lower = parted[count // 2] if count % 2 else parted[: count // 2].max()
         return torch.tensor((float(lower) + float(parted[count // 2])) / 2, dtype=torch.float64, device="cpu")
-    known = values.isfinite().sum(-1, keepdim=True)
+    known = values.eq(values).sum(-1, keepdim=True)
     middle = torch.cat([(known - 1).clamp(min=0), known], -1) // 2
     return values.sort(-1).values.gather(-1, middle).mean(-1)
 
 
 def ranks(values: Tensor) -> Tensor:
     """Ranks about their mean, in float64. Tied values share theirs, and NaN gets 0."""
-    known = values.isfinite()
+    known = values.eq(values)
     values, count = values.nan_to_num(math.inf, math.inf), known.sum(-1, keepdim=True)
     if values.ndim == 1 and values.is_cpu:
         order = torch.from_numpy(values.numpy().argsort())
@@ -78,7 +78,7 @@ def histograms(distributions: list[Tensor]) -> Tensor:
         thinned = filled[..., :: -(-values.shape[-1] // _THINNED)]
         inner = thinned.topk(1 + thinned.shape[-1] // 1000, largest=nothing < 0).values[..., -1:]
         outer = filled.amin(-1, keepdim=True) if nothing > 0 else filled.amax(-1, keepdim=True)
-        ends += [inner.where(inner.isfinite(), outer).double(), outer.double()]
+        ends += [inner.where(inner != nothing, outer).double(), outer.double()]
     low, least, high, most = ends
     low, high = low.minimum(high), low.maximum(high)
     padding = (1e-3 * low.abs().maximum(high.abs()).clamp(min=1e-6) - (high - low)).clamp(min=0) / 2
@@ -104,7 +104,7 @@ class Results:
     def keep(self, name: str, values: Tensor, draw: bool = False) -> Tensor:
         """Drop or mask the undefined values, and count them."""
         kept = defined(values)
-        self.skipped[name] = values.shape[-1] - count_defined(kept)
+        self.skipped[name] = kept.isnan().sum(-1) if values.ndim > 1 else len(values) - len(kept)
         if draw and values.shape[-1]:
             self.distributions[name] = values
         return kept

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from lightning_geom.functional._arithmetic import row_norms
+from lightning_geom.functional._arithmetic import avoids_waits, row_norms
 
-_TILE = {"cpu": 1024, "cuda": 8192}
+_TILE = {"cpu": 1024, "cuda": 4096}
+_BAND_ELEMENTS = {"cpu": 1 << 24, "cuda": 1 << 26}
 
 
 class _Extreme:
@@ -26,9 +27,15 @@ class _Extreme:
             self._offer_rows(tile.T, left, top)
 
     def _offer_rows(self, tile: Tensor, top: int, left: int) -> None:
+        known = self.value[top : top + len(tile)]
+        if avoids_waits(tile.device):
+            best, column = tile.max(1) if self.largest else tile.min(1)
+            improved, index = best > known if self.largest else best < known, self.index[top : top + len(tile)]
+            torch.where(improved, column + left, index, out=index)
+            torch.where(improved, best, known, out=known)
+            return
         # A reduction without indices is several times faster, and few rows improve in later tiles.
         best = tile.amax(1) if self.largest else tile.amin(1)
-        known = self.value[top : top + len(tile)]
         (better,) = (best > known if self.largest else best < known).nonzero(as_tuple=True)
         if len(better):
             rows = tile.index_select(0, better) if tile.is_contiguous() else tile.T.index_select(1, better).T
@@ -78,7 +85,7 @@ def search_neighbours(centred: Tensor, labels: Tensor, rows: Tensor, count: int)
     nearest other-class rows. `centred` is sorted by label, so class mates lie in a narrow band.
     """
     spreads = row_norms(centred).square_().to(centred.dtype)
-    length = max(32, 16 * _TILE.get(centred.device.type, 1024) ** 2 // len(centred))
+    length = max(32, _BAND_ELEMENTS.get(centred.device.type, 1 << 24) // len(centred))
     buffer = centred.new_empty(min(length, len(rows)), len(centred))
 
     for part in rows.split(length):

@@ -69,7 +69,7 @@ def unit_quantities(units: Units) -> dict[str, Tensor]:
         "outlier_ratio": largest / (units.magnitudes / units.entries),
         "dead_units": (units.high - units.low <= _DEAD_RANGE * rms).double().mean(),
     }
-    return {name: value.where(rms.isfinite(), math.nan) for name, value in found.items()}
+    return dict(zip(found, torch.stack([*found.values()]).where(rms < math.inf, math.nan).unbind(), strict=True))
 
 
 def mean_share(means: Tensor, width: int, units: Units) -> Tensor:

@@ -43,7 +43,7 @@ class Extent(NamedTuple):
 
 def extent(cloud: PointCloud, num_directions: int, seed: int) -> Extent:
     centred = cloud.centred
-    centroid = cloud.rows[0].double() - centred[0].double()
+    centroid = cloud.rows[0].double() - centred[0]
     # The centroid is projected apart, in float64, or a large offset would swamp the spread.
     projections, offset = centred.new_zeros(len(cloud), num_directions), centroid.new_zeros(num_directions)
     for block, (part, middle) in enumerate(zip(centred.split(_BLOCK, 1), centroid.split(_BLOCK), strict=True)):

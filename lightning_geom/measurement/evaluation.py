@@ -118,17 +118,17 @@ class Evaluation:
         return unpack_start((self.starts | self._new_starts)[name], cloud.rows.device, dtype)
 
     def _values(self, view_of: Callable[[Quantities], LayerView | None]) -> Values:
-        values: Values = {}
+        results = {}
         for number, entry in enumerate(self.options.metrics):
             if (view := view_of(entry)) is None or not all(map(view._has, entry.needs)):
                 continue
             try:
-                values |= result_values(number, entry.evaluate(view))
+                results[number] = entry.evaluate(view)
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
                 self.faults.report(f"The metric {entry.title} failed", error)
-        return values
+        return result_values(results)
 
     def _own_values(
         self, name: str, layer_at: Callable[[str], _Layer], start: Cloud | None, is_stacked: bool

@@ -16,18 +16,20 @@ from lightning_geom.measurement.snapshot import Snapshot, histogram_with
 Values = dict[tuple[Any, ...], Any]  # By kind and name: a tensor, and once fetched an array.
 
 
-def result_values(number: int, found: Results) -> Values:
-    """What a snapshot takes from the results of the quantity function `number`."""
-    values: Values = {("scalar", number, name): value for name, value in found.scalars.items()}
-    values |= {("skipped", number, name): count for name, count in found.skipped.items()}
+def result_values(results: dict[int, Results]) -> Values:
+    """What a snapshot takes from the results of the quantity functions, by their numbers."""
+    values: Values = {}
     by_length = defaultdict(list)
-    for name, distribution in found.distributions.items():
-        values["histogram", number, name] = None  # It holds its place in the order.
-        by_length[distribution.shape[-1]].append(name)
-    for names in by_length.values():
-        counted = histograms([found.distributions[name] for name in names])
-        values |= {("histogram", number, name): row for name, row in zip(names, counted, strict=True)}
-    return values | ({} if found.angle_map is None else {("angles", number): found.angle_map})
+    for number, found in results.items():
+        values |= {("scalar", number, name): value for name, value in found.scalars.items()}
+        values |= {("skipped", number, name): count for name, count in found.skipped.items()}
+        values |= {} if found.angle_map is None else {("angles", number): found.angle_map}
+        for name, distribution in found.distributions.items():
+            values["histogram", number, name] = distribution
+            by_length[distribution.shape[-1]].append(("histogram", number, name))
+    for keys in by_length.values():
+        values |= dict(zip(keys, histograms([values[key] for key in keys]).unbind(), strict=True))
+    return values
 
 
 @dataclass
@@ -61,7 +63,7 @@ def fetch(tensors: list[Tensor]) -> list[NDArray[Any]]:
     for number, tensor in enumerate(tensors):
         groups[tensor.device, tensor.dtype].append(number)
     for (_, dtype), numbers in groups.items():
-        joined = torch.cat([tensors[number].detach().flatten() for number in numbers])
+        joined = torch.cat([tensors[number].flatten() for number in numbers]).detach()
         whole = (joined.float() if dtype == torch.bfloat16 else joined).cpu().numpy()
         parts = np.split(whole, np.cumsum([tensors[number].numel() for number in numbers])[:-1])
         arrays |= {number: part.reshape(tensors[number].shape) for number, part in zip(numbers, parts, strict=True)}

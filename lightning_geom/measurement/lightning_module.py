@@ -10,9 +10,11 @@ from typing import Any
 from torch import nn
 
 from lightning_geom.probing.runtime import Caller, Runtime
+from lightning_geom.probing.samples.batches import Batch, is_plain
 from lightning_geom.probing.state.guard import overridden
 
 _STEPS = {"validation": "validation_step", "train": "training_step", "test": "test_step"}
+_EARLY_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device")
 _SILENCED = ("log", "print", "manual_backward", "toggle_optimizer", "untoggle_optimizer", "clip_gradients")
 
 
@@ -95,6 +97,13 @@ class ModuleRuntime(Runtime):
         names = dict.fromkeys([_STEPS[split or "validation"], *_STEPS.values()])
         own = [name for name in names if overrides(self.model, name)]
         return [Caller(partial(_run_step, self.model, name), name, is_step=True) for name in own]
+
+    def transfer_copies(self, stored: Batch) -> bool:
+        owners = (self.model, getattr(self._trainer(), "datamodule", None))
+        hooks = [getattr(owner, name) for owner in owners if owner is not None for name in _EARLY_HOOKS]
+        are_lightnings = all(getattr(hook, "__qualname__", "").startswith("DataHooks.") for hook in hooks)
+        # Lightning leaves the tensors inside other objects where they are.
+        return super().transfer_copies(stored) and are_lightnings and is_plain(stored.data)
 
     def transfer(self, batch: Any) -> Any:
         model = self.model

@@ -1,10 +1,10 @@
 """What a measurement needs in memory, as counted against `max_memory_gib`."""
 
-import os
 from itertools import chain
 
 from torch import Tensor, nn
 
+from lightning_geom.functional._arithmetic import avoids_waits
 from lightning_geom.functional._cloud import DENSE_ROWS
 from lightning_geom.measurement.options import Options
 from lightning_geom.probing.layers.capture import stored_width
@@ -12,8 +12,6 @@ from lightning_geom.probing.layers.plan import Plan
 from lightning_geom.probing.samples.probe import Probe
 from lightning_geom.probing.state.guard import is_copied
 
-# Set to 1, it makes a CPU take the accelerator's path, so that this can be tested anywhere.
-_STACK_VARIABLE = "LIGHTNING_GEOM_STACK_LAYERS"
 _MOST_STACKED, _TABLES_IN_A_STACK = 8, 14
 
 
@@ -53,7 +51,7 @@ def needed_bytes(model: nn.Module, probe: Probe, plan: Plan, options: Options) -
 
 def stack_size(model: nn.Module, probe: Probe, plan: Plan, options: Options, rows: Tensor) -> int:
     """How many layers to compute together. It is 0, for one by one, on a CPU and where N x N matrices are too large."""
-    if len(rows) > DENSE_ROWS or not (rows.is_cuda or os.environ.get(_STACK_VARIABLE) == "1"):
+    if len(rows) > DENSE_ROWS or not avoids_waits(rows.device):
         return 0
     room = options.max_memory_gib * 2**30 - needed_bytes(model, probe, plan, options)
     return max(1, min(_MOST_STACKED, int(room // (8 * _TABLES_IN_A_STACK * len(rows) ** 2))))

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from lightning_geom.findings.readings import layers
+from lightning_geom.findings.readings import layers, ratio
 from lightning_geom.measurement.snapshot import Snapshot
 
 OVERVIEW_PREFIX = "geometry_overview/"
@@ -53,5 +53,9 @@ class Clock:
         return self._seconds
 
     @property
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._made
+
+    @property
     def share(self) -> float:
-        return self._seconds / (time.perf_counter() - self._made)
+        return ratio(self._seconds, self.elapsed)

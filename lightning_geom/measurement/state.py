@@ -13,19 +13,12 @@ from lightning_geom.findings.finding import Finding
 from lightning_geom.measurement.encoding import decode, decode_findings, encode
 from lightning_geom.measurement.sealing import seal, unseal
 from lightning_geom.measurement.snapshot import Snapshot
-from lightning_geom.probing.samples.batches import Batch
+from lightning_geom.probing.samples.batches import Batch, is_plain
 from lightning_geom.probing.samples.probe import Probe
 
 STATE_VERSION = 2
 # Older snapshots, but for the first, go into a checkpoint without their histograms.
 _WHOLE_SNAPSHOTS = 64
-
-
-def _is_plain(value: Any) -> bool:
-    """Whether `weights_only=True` can load it."""
-    if type(value) in (list, tuple, dict):
-        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
-    return type(value) in (Tensor, str, int, float, bool, type(None))
 
 
 def _bytes_tensor(data: bytes) -> Tensor:
@@ -66,7 +59,7 @@ class State:
 
     @property
     def can_save_copies(self) -> bool:
-        return bool(self.history and self.copied) and _is_plain([batch.data for batch in self.copied])
+        return bool(self.history and self.copied) and is_plain([batch.data for batch in self.copied])
 
     def unlock(self, identity: str, key: bytes) -> bool:
         """Open the stored start with the probe's key. If it is that of another probe, drop it and return False."""

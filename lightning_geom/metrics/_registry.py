@@ -100,7 +100,7 @@ class Quantities:
         for name, value in scalars.items():
             if value.numel() != 1:
                 raise ProbeError(f"It must return scalars, but {name} has shape {tuple(value.shape)}.")
-        return Results({name: value.reshape(()) for name, value in scalars.items()})
+        return Results({name: value.reshape(()) if value.ndim else value for name, value in scalars.items()})
 
 
 REGISTRY: dict[str, Quantities] = {}

@@ -69,6 +69,10 @@ class Runtime:
         dtype, device = dtypes.pop() if len(dtypes) == 1 else None, self.device
         return map_tensors(batch, lambda t: t.to(device, dtype if t.is_floating_point() else None))
 
+    def transfer_copies(self, stored: Batch) -> bool:
+        """Whether every host tensor of that batch is copied before any code of the user's sees it."""
+        return self.device.type == "cuda"
+
     def paused_parameters(self) -> set[int]:
         """The `id` of each parameter that is known to have a learning rate of 0 at present."""
         return set()
@@ -132,7 +136,7 @@ class Runtime:
 
             def run(stored: Batch, work: Callable[[Any], T], *seed: object) -> T:
                 reseed(self.device, *seed)
-                batch = stored.load()
+                batch = stored.load(self.transfer_copies(stored))
                 with state.restored() as journal, journal, torch.set_grad_enabled(caller.needs_grad):
                     if stored.transferred:
                         batch = map_tensors(batch, lambda tensor: tensor.to(self.device))

@@ -15,7 +15,7 @@ _WIDTH = 110
 def _table(state: State) -> list[str]:
     first, last = state.history[0], state.history[-1]
     start, now = overview(first), overview(last)
-    lines = [f"Geometry at step {first.step} > {last.step}, of {last.features_layer}"]
+    lines = [f"Overview at step {first.step} > {last.step}, of {last.features_layer}"]
     for name, value in now.items():
         worst = [layer for layer in layers(last) if last.scalars[layer].get(name) == value][:1]
         where = f"  at {worst[0]}" if worst and name in ("dead_units", "outlier_ratio") else ""

@@ -13,7 +13,7 @@ Pooling = str | Callable[..., Tensor] | None
 TOKEN_POOLINGS = ("mean", "first_token", "last_token")
 POOLINGS = ("auto", "flatten", *TOKEN_POOLINGS, "spatial_mean")
 # A token is huge from this multiple of the median norm on.
-_HUGE = 3
+_HUGE = 5
 
 
 def _takes_mask(function: Callable[..., Tensor]) -> bool:
@@ -31,7 +31,7 @@ def _token_weights(x: Tensor, mask: Tensor) -> Tensor:
     """
     norms = torch.linalg.vector_norm(x, dim=2)
     usual = norms.where(mask & (norms > 0), math.nan).nanmedian(1, keepdim=True).values
-    return (_HUGE * usual / norms).nan_to_num_(1).clamp_(max=1).pow_(3) * mask
+    return (_HUGE * usual / norms).nan_to_num_(1).clamp_(max=1).pow_(8) * mask
 
 
 def _pool_tokens(x: Tensor, mask: Tensor | None, pooling: str) -> Tensor:

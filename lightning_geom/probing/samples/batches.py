@@ -67,6 +67,13 @@ def named_tensors(value: Any, name: Any = "", depth: int = 6) -> list[tuple[str,
     return [found for key, part in parts.items() for found in named_tensors(part, key, depth - 1)]
 
 
+def is_plain(value: Any) -> bool:
+    """Whether it holds only builtins and tensors, as `weights_only=True` demands."""
+    if type(value) in (list, tuple, dict):
+        return all(map(is_plain, value.items() if isinstance(value, dict) else value))
+    return type(value) in (Tensor, str, int, float, bool, type(None))
+
+
 def host_copy(batch: Any) -> Any:
     return map_tensors(batch, lambda tensor: tensor.detach().to("cpu", copy=True))
 
@@ -155,14 +162,18 @@ def count_samples(batch: Any) -> int:
     )
 
 
-def select(batch: Any, count: int, rows: list[int]) -> Any:
+def select(batch: Any, count: int, rows: list[int], share_host_memory: bool = False) -> Any:
     """A copy of a batch of `count` samples that holds only `rows`."""
+    is_run = rows == list(range(rows[0], rows[0] + len(rows)))
     if isinstance(batch, Mapping) and getattr(batch, "shape", None):  # It has a batch axis of its own.
         return batch[torch.tensor(rows)]
     chosen: dict[int, Any] = {}
     for leaf in _leaves(batch):
         if isinstance(leaf, Tensor):
             axis = next((axis for axis, size in enumerate(leaf.shape[:2]) if size == count), None)
+            if share_host_memory and is_run and axis == 0 and leaf.is_cpu:
+                chosen[id(leaf)] = leaf.detach().narrow(0, rows[0], len(rows))
+                continue
             index = torch.tensor(rows, device=leaf.device)
             chosen[id(leaf)] = leaf.detach().clone() if axis is None else leaf.detach().index_select(axis, index)
         elif (_is_column(leaf) or getattr(leaf, "ndim", 0) > 0) and len(leaf) == count:
@@ -180,9 +191,13 @@ class Batch:
     total: int = 0
     transferred: bool = False  # It was copied on its way to the model, after any batch hooks.
 
-    def load(self) -> Any:
-        """A private copy, since hooks and models may work in place."""
-        return host_copy(self.data) if self.rows is None else select(self.data, self.total, self.rows)
+    def load(self, share_host_memory: bool = False) -> Any:
+        """A private copy, since hooks and models may work in place. A move to a GPU can stand in for the copy."""
+        if self.rows is not None:
+            return select(self.data, self.total, self.rows, share_host_memory)
+        if share_host_memory and all(tensor.is_cpu for tensor in tensors(self.data)):
+            return map_tensors(self.data, Tensor.detach)
+        return host_copy(self.data)
 
     @property
     def bytes(self) -> int:

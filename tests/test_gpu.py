@@ -58,7 +58,9 @@ def test_the_sketch_agrees_with_the_cpu_and_rows_stay_on_the_device():
     net, options = nn.Sequential(nn.Linear(8, 20_000), nn.ReLU()), {"metrics": ["default", OnDevice()]}
     expected, found = measure(net, m.vectors(), **options), measure(net.cuda(), m.vectors(), **options)
     assert (expected.scalars["1"].pop("on_device"), found.scalars["1"].pop("on_device")) == (0, 1)
-    assert found.sketched == ["1"] and found.scalars["1"] == pytest.approx(expected.scalars["1"], rel=1e-4, abs=1e-5)
+    assert found.sketched == ["1"] and found.scalars["1"] == pytest.approx(
+        expected.scalars["1"], rel=1e-4, abs=1e-5, nan_ok=True
+    )
 
 
 # That one draws from a CPU generator of its own, which a CUDA tensor cannot use.

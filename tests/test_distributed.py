@@ -64,7 +64,9 @@ def test_a_failure_on_one_rank_is_one_warning(ranks, name, failing):
 @every_strategy
 def test_ranks_share_the_pass_and_one_writes(ranks, folder, name):
     passes = 3 + 1 + 1  # Snapshots, baseline and scan.
-    assert all(results[name, "monitored"]["rows"] < 0.7 * passes * SIZE for results in ranks)
+    # For the new BatchNorm's statistics, every rank reads the whole probe: at step 0, and for the baseline.
+    shares = [results[name, "monitored"]["rows"] - 2 * SIZE for results in ranks]
+    assert sum(shares) == passes * SIZE and max(shares) < 0.7 * passes * SIZE
     assert (folder / "rank0" / name / "scalars.csv").exists() and not (folder / "rank1").exists()
 
 

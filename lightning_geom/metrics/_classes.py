@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_geom.functional._labels import target_rows
@@ -32,6 +33,11 @@ class KNNR2(GeometryMetric):
     """`knn_r2`, as `functional.knn_r2` defines it. Needs the targets as `labels`."""
 
     _registered = REGISTRY["knn_r2"]
+
+    def __init__(self, *, seed: int = 0, **kwargs: Any) -> None:
+        super().__init__(seed=seed, **kwargs)
+        # An old MetricCollection shares all states between metrics whose state names and first state are equal.
+        self.add_state("has_targets", default=torch.tensor(1), dist_reduce_fx="max")
 
     def _encoded(self, labels: Any, rows: Tensor) -> Tensor:
         return target_rows(labels, rows, "labels")

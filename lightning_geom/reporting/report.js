@@ -56,7 +56,8 @@ function extent(values) {
 const rowAt = (entry) => Math.max(0, entry.steps.findLastIndex((each) => each <= step()));
 
 function plot(target, traces, layout) {
-  const axis = { automargin: true, zeroline: false, gridcolor: "#eee", fixedrange: true, exponentformat: "e" };
+  // A chart that finds its own margins is drawn twice, so the many small ones state theirs.
+  const axis = { automargin: !layout.margin, zeroline: false, gridcolor: "#eee", fixedrange: true, exponentformat: "e" };
   const whole = { showlegend: false, hovermode: "closest", font: { family: "system-ui, sans-serif", size: 11 },
     margin: { l: 10, r: 10, t: 8, b: 10 }, hoverlabel: { namelength: -1 }, ...layout,
     xaxis: { ...axis, ...layout.xaxis }, yaxis: { ...axis, ...layout.yaxis } };
@@ -150,7 +151,7 @@ function drawOverview() {
     const shown = ends.map((value) => number(value, 3)).join(" → ");
     summary.style.color = traces.length > 1 ? traces[0].line.color : "";
     summary.textContent = [shown, ["dead_units", "outlier_ratio"].includes(name) ? "worst layer" : ""].filter(Boolean).join(", ") || "\u00a0";
-    plot(target, traces, { margin: { l: 4, r: 6, t: 4, b: 4 }, font: { size: 9 }, xaxis: { nticks: 3 }, yaxis: { nticks: 4 } });
+    plot(target, traces, { margin: { l: 38, r: 8, t: 4, b: 16 }, font: { size: 9 }, xaxis: { nticks: 3 }, yaxis: { nticks: 4 } });
   });
 }
 
@@ -172,7 +173,8 @@ function drawMaps() {
     const marker = { size: 6, opacity: 0.8, line: { color: "#000", width: marks.map((mark) => 1.2 * mark) }, ...colours };
     const text = map.colours.map((colour) => escaped(typeof colour === "number" ? number(colour, 4) : colour));
     const bare = { showticklabels: false, showgrid: false, showline: true, mirror: true, linecolor: "#ddd" };
-    plot(target, [{ x, y, mode: "markers", marker, text, hoverinfo: text.length ? "text" : "skip" }], { xaxis: bare, yaxis: { ...bare, scaleanchor: "x" } });
+    plot(target, [{ x, y, mode: "markers", marker, text, hoverinfo: text.length ? "text" : "skip" }],
+      { margin: { l: 10, r: 10, t: 8, b: 10 }, xaxis: bare, yaxis: { ...bare, scaleanchor: "x" } });
   }
 }
 
@@ -206,7 +208,7 @@ function drawHistograms() {
   const { low, high } = extent([unchanged, ...panels.flatMap(([, lines]) => lines.flatMap((each) => each.x))]);
   const xaxis = { range: [low - 0.03 * (high - low), high + 0.03 * (high - low)], title: { text: $("comparison").selectedOptions[0].text } };
   panels.forEach(([, lines], k) => plot($("histograms").children[k].lastChild, lines,
-    { xaxis, yaxis: { rangemode: "tozero", showticklabels: false, showgrid: false }, shapes: [upright(unchanged)] }));
+    { margin: { l: 10, r: 10, t: 8, b: 40 }, xaxis, yaxis: { rangemode: "tozero", showticklabels: false, showgrid: false }, shapes: [upright(unchanged)] }));
 }
 
 function drawAngles() {
@@ -299,7 +301,11 @@ function setUp() {
   onQuantity();
   $("depth").on("plotly_click", ({ points }) => { $("layer").value = points[0].x; onLayer(); });
   // The first screen is painted before the charts further down are drawn.
-  setTimeout(() => { drawLayer(); document.body.dataset.ready = "true"; });
+  requestAnimationFrame(() => setTimeout(() => {
+    performance.mark("painted");
+    drawLayer();
+    document.body.dataset.ready = "true";
+  }));
 }
 
 setUp();

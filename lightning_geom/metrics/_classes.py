@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lightning_geom.functional._labels import target_rows
@@ -37,7 +36,7 @@ class KNNR2(GeometryMetric):
     def __init__(self, *, seed: int = 0, **kwargs: Any) -> None:
         super().__init__(seed=seed, **kwargs)
         # An old MetricCollection shares all states between metrics whose state names and first state are equal.
-        self.add_state("has_targets", default=torch.tensor(1), dist_reduce_fx="max")
+        self.add_state("keeps_targets_apart", default=[], dist_reduce_fx="cat")
 
     def _encoded(self, labels: Any, rows: Tensor) -> Tensor:
         return target_rows(labels, rows, "labels")

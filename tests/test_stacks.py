@@ -68,13 +68,13 @@ def test_operations_and_waits(monkeypatch):
     for layers in (16, 32):
         tracker = Tracker(deep(layers), data, layers=nn.ReLU)
         for which in ("first", "later"):
-            with Counts().of(Evaluation, "snapshot") as counts[layers, which]:
+            with Counts().of(Evaluation, "run") as counts[layers, which]:
                 assert len(tracker.measure().scalars) == 1 + layers
     assert 500 < counts[16, "later"].operations <= 4000
     for which in ("first", "later"):
         assert 0 < counts[16, which].waits.total() <= 20 and counts[16, which].waits == counts[32, which].waits
     monkeypatch.delenv(STACKS)
-    with Counts().of(Evaluation, "snapshot") as one_by_one:
+    with Counts().of(Evaluation, "run") as one_by_one:
         tracker.measure()
     assert one_by_one.waits.total() > 1000, "the count sees waits where there are some"
 

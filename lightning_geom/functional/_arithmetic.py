@@ -2,8 +2,9 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -63,6 +64,11 @@ def product_dtype(rows: Tensor) -> torch.dtype:
 def avoids_waits(device: torch.device) -> bool:
     """Whether to do more work on the device in order not to wait for it. The variable lets a CPU test that path."""
     return device.type == "cuda" or os.environ.get("LIGHTNING_GEOM_STACK_LAYERS") == "1"
+
+
+def read_numbers(scalars: Sequence[Tensor]) -> list[Any]:
+    """The values of tensors that hold one each, with a single wait for the device."""
+    return torch.stack([scalar.to(scalars[0].device) for scalar in scalars]).tolist() if scalars else []
 
 
 def chunk_length(rows: Tensor) -> int:

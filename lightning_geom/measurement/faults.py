@@ -27,6 +27,10 @@ class Faults:
         other.is_rank_zero, other.warnings = self.is_rank_zero, self.warnings
         return other
 
+    @property
+    def raises_errors(self) -> bool:
+        return self._raises != "nothing"
+
     def forget(self) -> None:
         self._warned.clear()
         self.warnings.clear()
@@ -40,7 +44,7 @@ class Faults:
             warnings.warn(f"{text}. {advice}".strip(), GeometryWarning, stacklevel=3)
 
     def report(self, what: str, error: Exception | None = None) -> None:
-        if self._raises == "all" or (self._raises == "errors" and error is not None):
+        if self._raises == "all" or (self.raises_errors and error is not None):
             raise error or ProbeError(what)
         self._warn(what, "" if error is None else describe(error), self._advice)
 

@@ -1,6 +1,5 @@
-"""Bringing all results from the device in one transfer, and writing them into a snapshot."""
+"""Bringing all results from the device in one transfer."""
 
-import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,8 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_geom.functional._statistics import HISTOGRAM_BINS, Results, histograms
-from lightning_geom.measurement.snapshot import Snapshot, histogram_with
+from lightning_geom.functional._statistics import Results, histograms
 
 Values = dict[tuple[Any, ...], Any]  # By kind and name: a tensor, and once fetched an array.
 
@@ -68,22 +66,3 @@ def fetch(tensors: list[Tensor]) -> list[NDArray[Any]]:
         parts = np.split(whole, np.cumsum([tensors[number].numel() for number in numbers])[:-1])
         arrays |= {number: part.reshape(tensors[number].shape) for number, part in zip(numbers, parts, strict=True)}
     return [arrays[number] for number in range(len(tensors))]
-
-
-def record(snapshot: Snapshot, layer: str, values: Values) -> None:
-    scalars: dict[str, float] = {}
-    counted, skipped = {}, {}
-    for key in sorted((key for key in values if len(key) > 1), key=lambda key: key[1]):
-        kind, value = key[0], values[key]
-        if kind == "scalar":
-            name = key[2]
-            while name in scalars:  # A user's metric must not overwrite another quantity.
-                name += "_own"
-            # One NaN for all, so that equal snapshots have equal dictionaries.
-            scalars[name] = math.nan if math.isnan(value) else float(value)
-            skipped[name] = int(values.get(("skipped", *key[1:]), 0))
-        elif kind == "histogram" and value[:HISTOGRAM_BINS].any():
-            counted[key[2]] = histogram_with(value[:HISTOGRAM_BINS], value[HISTOGRAM_BINS:])
-        elif kind == "angles" and len(rows := value[np.isfinite(value[:, 0])]):
-            snapshot.angle_maps[layer] = rows
-    snapshot.scalars[layer], snapshot.histograms[layer], snapshot.skipped[layer] = scalars, counted, skipped

@@ -2,15 +2,17 @@
 
 from itertools import chain
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
 from lightning_geom.functional._arithmetic import avoids_waits
 from lightning_geom.functional._cloud import DENSE_ROWS
 from lightning_geom.measurement.options import Options
-from lightning_geom.probing.layers.capture import stored_width
 from lightning_geom.probing.layers.plan import Plan
+from lightning_geom.probing.layers.rows import stored_width
 from lightning_geom.probing.samples.probe import Probe
 from lightning_geom.probing.state.guard import is_copied
+from lightning_geom.probing.state.journal import local_part
 
 _MOST_STACKED, _TABLES_IN_A_STACK = 8, 14
 
@@ -42,19 +44,19 @@ def geometry_bytes(probe: Probe, plan: Plan, options: Options) -> int:
 def weight_bytes(model: nn.Module) -> int:
     """Of this rank's share."""
     tensors = [tensor for tensor in chain(model.parameters(), model.buffers()) if not nn.parameter.is_lazy(tensor)]
-    return sum(getattr(tensor, "_local_tensor", tensor).nbytes for tensor in tensors)
+    return sum(local_part(tensor).nbytes for tensor in tensors)
 
 
 def needed_bytes(model: nn.Module, probe: Probe, plan: Plan, options: Options) -> int:
     return held_bytes(model, probe, plan, options) + max(pass_bytes(probe, plan), geometry_bytes(probe, plan, options))
 
 
-def stack_size(model: nn.Module, probe: Probe, plan: Plan, options: Options, rows: Tensor) -> int:
+def stack_size(model: nn.Module, probe: Probe, plan: Plan, options: Options, count: int, device: torch.device) -> int:
     """How many layers to compute together. It is 0, for one by one, on a CPU and where N x N matrices are too large."""
-    if len(rows) > DENSE_ROWS or not avoids_waits(rows.device):
+    if count > DENSE_ROWS or not avoids_waits(device):
         return 0
     room = options.max_memory_gib * 2**30 - needed_bytes(model, probe, plan, options)
-    return max(1, min(_MOST_STACKED, int(room // (8 * _TABLES_IN_A_STACK * len(rows) ** 2))))
+    return max(1, min(_MOST_STACKED, int(room // (8 * _TABLES_IN_A_STACK * count**2))))
 
 
 def check_memory(model: nn.Module, probe: Probe, plan: Plan, options: Options, copies_weights: int = 0) -> None:

@@ -3,11 +3,16 @@
 import math
 from functools import lru_cache
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from lightning_geom.functional._arithmetic import full_precision
 from lightning_geom.functional._cloud import PointCloud
-from lightning_geom.functional._spectrum import GramOnly
+from lightning_geom.functional._map import finished_map, map_sketch
+from lightning_geom.functional._quantities import Geometry, Samples
+from lightning_geom.functional._spectrum import GramOnly, rows_with
 
 
 @lru_cache(maxsize=1)
@@ -32,3 +37,15 @@ def unpack_start(packed: Tensor, device: torch.device, dtype: torch.dtype | None
     if packed.ndim == 2:
         return PointCloud(packed, dtype=dtype)
     return GramOnly(packed.take(_triangle(math.isqrt(2 * len(packed)), device)[1]))
+
+
+@full_precision()
+def start_maps(starts: dict[str, Tensor], samples: Samples) -> dict[str, NDArray[np.float32]]:
+    """A checkpoint holds no maps, but its starts give them again."""
+    maps = {}
+    for name, packed in starts.items():
+        if packed.isfinite().all():
+            start = unpack_start(packed, samples.device)
+            cloud = start if isinstance(start, PointCloud) else PointCloud(rows_with(start.gram))
+            maps[name] = finished_map(map_sketch(Geometry(cloud, samples)).cpu().numpy())
+    return maps

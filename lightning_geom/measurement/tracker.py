@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from lightning_geom.findings.finding import Finding
 from lightning_geom.measurement import options as defaults
 from lightning_geom.measurement.data import Data, drawn_from, on_first_rank
-from lightning_geom.measurement.evaluation import start_maps
 from lightning_geom.measurement.faults import Faults
 from lightning_geom.measurement.keys import Keys, absent_quantities
 from lightning_geom.measurement.memory import check_memory
@@ -24,6 +23,7 @@ from lightning_geom.measurement.resuming import changed_curves, settings_of
 from lightning_geom.measurement.reviewing import update_findings, warn_of_failed_rule
 from lightning_geom.measurement.sealing import probe_key
 from lightning_geom.measurement.snapshot import Snapshot
+from lightning_geom.measurement.start import start_maps
 from lightning_geom.measurement.state import State
 from lightning_geom.measurement.wrappers import is_first_process, loop_runtime
 from lightning_geom.metrics._resolve import Metrics
@@ -172,7 +172,7 @@ class Tracker:
 
     def capture(self) -> dict[str, Tensor]:
         """Each layer's N x D rows for the current weights: pooled, and sketched if wider than `max_features`."""
-        return self._capture(self._options.sketch()).rows
+        return self._capture(self._options.sketch(), for_all=True).rows
 
     def scalars(self, log: str | Iterable[str] = "default") -> dict[str, float]:
         """The latest snapshot under the callback's keys, for a logger. `log` is that of `GeometryMonitor`."""
@@ -224,12 +224,12 @@ class Tracker:
             self._prepared = Prepared(self._runtime, self._options, self._state.probe, plan)
         return self._prepared
 
-    def _capture(self, sketch: Sketch | None, is_baseline: bool = False, **reads: bool) -> Captured:
+    def _capture(self, sketch: Sketch | None, for_all: bool, is_baseline: bool = False) -> Captured:
         prepared = self._prepare()
         # After a failure the model may have changed shape, so the next measurement plans anew.
         self._prepared = None
         fresh = [] if self._options.first_only else fresh_layers(self._runtime.model, not self.history, is_baseline)
-        captured, notes = prepared.capture(sketch, fresh, **reads)
+        captured, notes = prepared.capture(sketch, fresh, for_all, reads_moments=not (for_all or self.history))
         self._prepared = prepared
         self._faults.note(notes)
         return captured
@@ -246,7 +246,7 @@ class Tracker:
             key = probe_key(probe) if ranks.rank == 0 and self._options.needs("start") else b""
             tokens = f" {self._options.probe_size} tokens" if self._options.points == "tokens" else ""
             is_same = ranks.broadcast(self._state.unlock(probe.identity + tokens, key))
-        self._is_unlocked = True
+        self._is_unlocked, self._prepare().own_starts = True, None
         if not is_same:
             self._faults.report(
                 "The probe differs from the checkpoint's, so curves may jump and cka_to_start starts again. "
@@ -255,9 +255,10 @@ class Tracker:
 
     def _snapshot(self, starts: dict[str, Tensor] | None, is_baseline: bool = False) -> Snapshot:
         self._check_memory()
-        reads = {"reads_units": self._options.needs("units"), "reads_moments": not self.history}
-        captured = self._capture(self._sketch, is_baseline, **reads)
-        snapshot, notes = self._prepare().evaluate(captured, starts, self._faults, draws_maps=not is_baseline)
+        captured = self._capture(self._sketch, for_all=False, is_baseline=is_baseline)
+        snapshot, notes = self._prepare().evaluate(
+            captured, starts, self._faults.raises_errors, draws_maps=not is_baseline
+        )
         # A random network may well die, which says nothing about the user's.
         self._faults.note([] if is_baseline else notes)
         snapshot.split, runtime = self._data.split or "", self._runtime
@@ -287,8 +288,8 @@ class Tracker:
         probe = on_first_rank(ranks, lambda: Probe.of(batches, size, "the first training batches"))
         with ranks.together():
             prepared = self._prepare().inputs_of(probe)
-            captured, _ = prepared.capture(self._options.sketch(), [], reads_moments=True)
-            snapshot, _ = prepared.evaluate(captured, None, Faults(), draws_maps=False)
+            captured, _ = prepared.capture(self._options.sketch(), [], for_all=False, reads_moments=True)
+            snapshot, _ = prepared.evaluate(captured, None, raises=True, draws_maps=False)
         snapshot.step, snapshot.split = step, "train"
         self._state.training = snapshot
 
@@ -313,7 +314,7 @@ class Tracker:
         if is_first_of_this_run and state.history:
             self._faults.note(changed_curves(state.history[-1], snapshot, state.settings, settings))
         if is_first_of_this_run and state.history and (shared := self._prepare().shared) is not None:
-            state.history[0].maps = state.history[0].maps or start_maps(earlier_starts, shared)
+            state.history[0].maps = state.history[0].maps or start_maps(earlier_starts, shared.samples)
             state.history[0].colours = snapshot.colours
         if len(state.history) > 1:
             state.history[-1].maps, state.history[-1].colours = {}, []

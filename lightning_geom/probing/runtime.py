@@ -103,7 +103,7 @@ class Runtime:
         if self.ranks.world_size == 1:
             return
         own = {name: buffer for name, buffer in self.model.named_buffers() if is_copied(buffer)}
-        first = self.ranks.broadcast({name: b.cpu() for name, b in own.items()} if self.ranks.rank == 0 else {})
+        first = self.ranks.broadcast(own)
         for name, buffer in own.items():
             if name in first and first[name].shape == buffer.shape:
                 buffer.copy_(first[name])
@@ -126,9 +126,6 @@ class Runtime:
             managed = sharding.managed_attributes(self._wrapper)
             if caller.may_skip_root:
                 sharding.settle_roots(self.model)
-            if self.sharded:
-                # The journal cannot tell the user's writes to the weights from FSDP's own.
-                stack.enter_context(self.scratch_weights())
             stack.enter_context(undisturbed(self.model, self.device, managed))
             stack.enter_context(self.evaluating())
             self._share_buffers()

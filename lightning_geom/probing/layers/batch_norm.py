@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parameter import is_lazy
 
-from lightning_geom.functional._arithmetic import seeded
+from lightning_geom.functional._arithmetic import read_numbers, seeded
 from lightning_geom.probing.layers.names import layer_modules
 from lightning_geom.probing.layers.plan import Plan
 from lightning_geom.probing.runtime import Runtime
@@ -26,20 +26,20 @@ _EXACT_LAYERS = 4
 _LAGGING_SHARE = 0.8
 
 
-def _has_seen_nothing(module: nn.Module) -> bool:
+def _has_statistics(module: nn.Module) -> bool:
     if not isinstance(module, _BatchNorm) or module.running_mean is None or module.running_var is None:
         return False
-    if is_lazy(module.running_mean):
-        return False
-    # Published weights may come without the count of batches.
-    return not bool(module.running_mean.any() or (module.running_var != 1).any())
+    return not is_lazy(module.running_mean)
 
 
 def fresh_layers(model: nn.Module, is_start: bool, is_reset: bool) -> list[str]:
     """A layer that stays in evaluation mode while the model trains really does nothing, and is left so."""
     includes_resting = is_reset or (is_start and not model.training)
-    modules = layer_modules(model).items()
-    return [name for name, module in modules if (module.training or includes_resting) and _has_seen_nothing(module)]
+    modules: dict[str, Any] = layer_modules(model)
+    norms = {name: m for name, m in modules.items() if (m.training or includes_resting) and _has_statistics(m)}
+    # Published weights may come without the count of batches.
+    have_moved = read_numbers([norm.running_mean.any() | (norm.running_var != 1).any() for norm in norms.values()])
+    return [name for name, has_moved in zip(norms, have_moved, strict=True) if not has_moved]
 
 
 def set_statistics(modules: dict[str, Any], statistics: Statistics) -> None:
@@ -84,10 +84,11 @@ class _Estimator:
 
 
 def estimate_statistics(runtime: Runtime, plan: Plan, probe: Probe, names: list[str], seed: int) -> Statistics:
-    """Every rank runs every batch, so that the number of ranks plays no part."""
+    """The first rank runs every batch, so that the number of ranks plays no part. Others join if the model needs it."""
     ranks, modules = runtime.ranks, layer_modules(runtime.model)
     known: Statistics = {}
     unknown = ranks.broadcast(names)
+    needs_all_ranks = runtime.sharded or plan.talks_to_ranks
     # The probe may be sorted by class.
     order = torch.randperm(len(probe.counts), generator=seeded("statistics", seed)).tolist()
 
@@ -103,14 +104,14 @@ def estimate_statistics(runtime: Runtime, plan: Plan, probe: Probe, names: list[
     def one_pass(earlier: dict[str, _Moments]) -> dict[str, _Moments]:
         estimator = _Estimator(modules, earlier)
         with ranks.together(), runtime.passes(plan.caller) as run:
-            for number in order:
-                batch = probe.first_ranks_batch(ranks, number)
+            for number in order if needs_all_ranks or ranks.rank == 0 else ():
+                batch = probe.first_ranks_batch(ranks, number) if runtime.sharded else probe.batches[number]
                 run(batch, partial(read, estimator, batch.count), "statistics", seed, number)
-        return estimator.moments
+        return ranks.broadcast(estimator.moments)
 
     while unknown:
         moments = one_pass({})
-        reached = ranks.broadcast(list(moments))
+        reached = list(moments)
         if len(reached) > _EXACT_LAYERS:
             # The first batches were normalised by little more than themselves, which the second pass puts right.
             return {name: found.statistics() for name, found in one_pass(moments).items()}
@@ -126,9 +127,13 @@ def lagging_layers(model: nn.Module, plan: Plan) -> list[str]:
     """
     modules: dict[str, Any] = layer_modules(model)
     norms = {name: modules[name] for name in plan.after_norms if modules[name].num_batches_tracked is not None}
-    counts = torch.stack([norm.num_batches_tracked for norm in norms.values()]).tolist() if norms else []
-    for (name, norm), count in zip(norms.items(), counts, strict=True):
-        left = (1 - (norm.momentum or 1)) ** count
-        if count and left > norm.eps / 10 and left > _LAGGING_SHARE * float(norm.running_var.float().median()):
+    counts = read_numbers([norm.num_batches_tracked for norm in norms.values()])
+    # The share of the initial value that is left.
+    left = {
+        name: (1 - (norms[name].momentum or 1)) ** count for name, count in zip(norms, counts, strict=True) if count
+    }
+    young = [name for name in left if left[name] > norms[name].eps / 10]
+    for name, variance in zip(young, read_numbers([norms[n].running_var.float().median() for n in young]), strict=True):
+        if left[name] > _LAGGING_SHARE * variance:
             return [tap.name for tap in plan.taps[plan.after_norms[name] :]]
     return []

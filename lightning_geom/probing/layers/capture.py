@@ -16,6 +16,7 @@ from lightning_geom.probing.layers.names import layer_modules
 from lightning_geom.probing.layers.plan import Plan
 from lightning_geom.probing.layers.points import Points, SamplePoints
 from lightning_geom.probing.layers.pooling import as_real
+from lightning_geom.probing.layers.rows import Readers, RowStore, stored_width
 from lightning_geom.probing.layers.sketch import Sketch
 from lightning_geom.probing.layers.taps import Tap
 from lightning_geom.probing.layers.tokens import offer_size
@@ -27,11 +28,7 @@ from lightning_geom.probing.samples.probe import Probe
 T = TypeVar("T")
 
 
-def stored_width(tap: Tap, sketch: Sketch | None) -> int:
-    return tap.width if sketch is None else min(tap.width, sketch.width)
-
-
-def own_batches(runtime: Runtime, plan: Plan, probe: Probe) -> range:
+def _own_batches(runtime: Runtime, plan: Plan, probe: Probe) -> range:
     """The numbers of this rank's batches. If the model itself talks to other ranks, all must run the same ones."""
     ranks, total = runtime.ranks, len(probe.counts)
     return range(total) if plan.talks_to_ranks else range(ranks.rank, total, ranks.world_size)
@@ -39,7 +36,7 @@ def own_batches(runtime: Runtime, plan: Plan, probe: Probe) -> range:
 
 def _turns(runtime: Runtime, plan: Plan, probe: Probe) -> Iterator[tuple[int, Batch]]:
     """A sharded model needs as many passes on every rank, so some run a batch whose rows lie past the end."""
-    own = own_batches(runtime, plan, probe)
+    own = _own_batches(runtime, plan, probe)
     yield from probe.turns(own)
     if runtime.sharded and len(own) * runtime.ranks.world_size < len(probe.counts):
         yield probe.size, probe.trials[0]
@@ -80,6 +77,7 @@ class Pass:
     """What to take from a pass over the probe."""
 
     points: Points
+    readers: Readers
     sketch: Sketch | None
     label_fn: LabelFn | None
     seed: int
@@ -91,8 +89,9 @@ class Pass:
 
 @dataclass
 class Captured:
-    """By layer, but for each batch's possible labels. It is the same on every rank."""
+    """By layer, but for each batch's possible labels. A rank has the rows of the layers that it reads."""
 
+    device: torch.device
     rows: dict[str, Tensor]
     units: dict[str, Units]
     columns: list[Columns]
@@ -117,10 +116,7 @@ def _merged(parts: list[Units]) -> list[Units]:
 
 
 def _gathered_units(runtime: Runtime, plan: Plan, own: dict[str, list[Units]]) -> dict[str, Units]:
-    everyone = [own]
-    if runtime.ranks.world_size > 1 and not plan.talks_to_ranks:
-        on_host = {name: [Units(*(t.cpu() for t in part)) for part in parts] for name, parts in own.items()}
-        everyone = runtime.ranks.gather(on_host)
+    everyone = [own] if plan.talks_to_ranks else runtime.ranks.gather(own)
     merged = {tap.name: _merged([part for parts in everyone for part in parts.get(tap.name, ())]) for tap in plan.taps}
     return {name: parts[0] for name, parts in merged.items() if len(parts) == 1}
 
@@ -136,20 +132,15 @@ def capture(runtime: Runtime, plan: Plan, probe: Probe, wanted: Pass) -> Capture
     entrances = plan.entrances if wanted.reads_moments else []
 
     def take(samples: range, tap: Tap, tensor: Tensor, mask: Tensor | None) -> None:
-        if wanted.reads_moments and (tap.name in plan.fixed_inputs or tap.name not in rows):
+        if wanted.reads_moments and (tap.name in plan.fixed_inputs or tap in entrances):
             own = sample_moments(tensor, mask)[: max(0, probe.size - samples.start)]
             moments.setdefault(tap.name, {})[samples.start] = own
-        if tap.name not in rows:
+        if tap in entrances:
             return
-        first, batch_rows = wanted.points.rows(tap, tensor, mask, samples)
+        store.add(tap, *wanted.points.rows(tap, tensor, mask, samples))
         if wanted.reads_units and tap.name not in kept_whole and samples.start < probe.size:
             found = _batch_units(tap, tensor, mask, probe.size - samples.start)
             units[tap.name] = _merged([*units.get(tap.name, ()), found])
-        target = rows[tap.name][first : first + len(batch_rows)]
-        if sketch is not None and tap.width > sketch.width:
-            sketch.into(target, batch_rows.to(device))
-        else:
-            target.copy_(batch_rows)
 
     def read(start: int, count: int, batch: Any) -> None:
         if wanted.reads_labels and start < probe.size:
@@ -158,15 +149,15 @@ def capture(runtime: Runtime, plan: Plan, probe: Probe, wanted: Pass) -> Capture
         plan.read(modules, [*plan.taps, *entrances], count, partial(take, range(start, start + count)), batch)
 
     with ranks.together(), runtime.passes(plan.caller) as run:
-        # Each rank fills its own rows of a zero matrix, so a sum gathers them with no further allocation.
-        new, count = torch.zeros if ranks.world_size > 1 else torch.empty, wanted.points.count
-        rows = {tap.name: new(count, stored_width(tap, sketch), dtype=tap.dtype, device=device) for tap in plan.taps}
+        store = RowStore(plan.taps, wanted.points.count, sketch, wanted.readers, ranks, device)
         for start, batch in _turns(runtime, plan, probe):
             run(batch, partial(read, start, batch.count), "batch", wanted.seed, start)
         if not plan.talks_to_ranks:
-            ranks.sum(list(rows.values()))
+            store.exchange()
     names = [*plan.fixed_inputs, *(tap.name for tap in entrances)] if wanted.reads_moments else []
     summaries = {name: summarise_moments(torch.cat(_in_order(runtime, moments.get(name, {})))) for name in names}
-    merged = _gathered_units(runtime, plan, units)
-    merged |= {name: sample_units(rows[name][None], 2).total() for name in kept_whole if wanted.reads_units}
-    return Captured(rows, merged, _in_order(runtime, columns), summaries)
+    rows, merged = store.whole, _gathered_units(runtime, plan, units)
+    merged |= {
+        name: sample_units(rows[name][None], 2).total() for name in rows if name in kept_whole and wanted.reads_units
+    }
+    return Captured(device, rows, merged, _in_order(runtime, columns), summaries)

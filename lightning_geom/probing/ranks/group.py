@@ -1,7 +1,6 @@
 """The processes that measure together. A failure on one is raised on all, and leaves none waiting."""
 
-import pickle
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -10,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_geom._errors import ProbeError, describe
+from lightning_geom.probing.ranks.packing import pack, unpack
 
 T = TypeVar("T")
 
@@ -53,19 +53,28 @@ class Ranks:
             raise
         self.agree()
 
+    def _bytes(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self._device)
+
+    def _sizes(self, own: int) -> list[int]:
+        """Every rank's number of bytes."""
+        sizes = torch.tensor([own if rank == self.rank else 0 for rank in range(self.world_size)], device=self._device)
+        self.agree()
+        dist.all_reduce(sizes)
+        return sizes.tolist()
+
+    @torch.inference_mode(False)
     def _exchange(self, value: T, senders: range) -> list[T]:
+        """All that can fail on one rank, such as pickling or finding memory, is followed by `agree`."""
         if self.world_size == 1:
             return [value]
-        # Pickled first, so that a value that cannot be pickled fails before anyone waits for it.
-        payload = pickle.dumps(value) if self.rank in senders else b""
+        own = pack(value, self._device) if self.rank in senders else self._bytes(0)
+        sizes = self._sizes(len(own))
+        packed = [own if sender == self.rank else self._bytes(sizes[sender]) for sender in senders]
         self.agree()
-        received = []
-        with torch.inference_mode(False):
-            for sender in senders:
-                box = [payload]
-                dist.broadcast_object_list(box, src=sender)
-                received.append(box[0])
-        return [value if sender == self.rank else pickle.loads(data) for sender, data in enumerate(received)]
+        for sender in senders:
+            dist.broadcast(packed[sender], src=sender)
+        return [value if sender == self.rank else unpack(packed[sender]) for sender in senders]
 
     def broadcast(self, value: T) -> T:
         """The first rank's value."""
@@ -83,9 +92,22 @@ class Ranks:
         """Every rank's value."""
         return self._exchange(value, range(self.world_size))
 
-    def sum(self, tensors: list[Tensor]) -> None:
-        """Sum each tensor over ranks, in place."""
-        if self.world_size > 1:
-            self.agree()
-            for tensor in tensors:
-                dist.all_reduce(tensor)
+    @torch.inference_mode(False)
+    def scatter(self, values: Sequence[T]) -> T:
+        """The first rank has a value for each rank, which gets that one alone."""
+        if self.world_size == 1:
+            return values[0]
+        others = [pack(value, self._device) for value in values[1:]] if self.rank == 0 else []
+        size = self._sizes(max(map(len, others), default=0))[0]
+        own = self._bytes(size)
+        parts = [self._bytes(size), *(part.resize_(size) for part in others)] if self.rank == 0 else None
+        self.agree()
+        dist.scatter(own, parts, src=0)
+        return values[0] if self.rank == 0 else unpack(own)
+
+    def sum(self, tensor: Tensor, readers: Collection[int]) -> None:
+        """Sum over ranks, in place on the `readers`. Call `agree` first."""
+        if len(readers) > 1:
+            dist.all_reduce(tensor)
+        elif self.world_size > 1:
+            dist.reduce(tensor, dst=min(readers))

@@ -68,14 +68,19 @@ class Probe:
     def first_ranks_batch(self, ranks: Ranks, number: int) -> Batch:
         if ranks.world_size == 1:
             return self.batches[number]
-        return ranks.broadcast(self.batches[number].compact() if ranks.rank == 0 else self.example)
+        sent = ranks.broadcast(self.batches[number].compact() if ranks.rank == 0 else self.example)
+        return self.batches[number] if ranks.rank == 0 else sent
 
-    def scatter(self, ranks: Ranks, own: range) -> None:
-        """Give each rank its `own` batches from the first rank, so that their loaders need not agree."""
-        for number in range(len(self.counts)) if ranks.world_size > 1 else ():
-            batch = self.first_ranks_batch(ranks, number)
-            if ranks.rank != 0 and number in own:
-                self.batches[number] = batch
+    def scatter(self, ranks: Ranks, to_all: bool) -> None:
+        """Batch k goes from the first rank to rank k modulo their number, or `to_all`. Their loaders need not agree."""
+        total, size = len(self.counts), ranks.world_size
+        if size > 1 and to_all:
+            self.batches |= {number: self.first_ranks_batch(ranks, number) for number in range(total)}
+        elif size > 1:
+            for first in range(0, total, size):
+                numbers = range(first + 1, first + size) if ranks.rank == 0 else ()
+                shares = [{n: self.batches[n].compact()} if n < total else {} for n in numbers]
+                self.batches |= ranks.scatter([{}, *shares])
 
 
 class WholeSet(Probe):
@@ -97,7 +102,7 @@ class WholeSet(Probe):
     def outline(self) -> Probe:
         return self
 
-    def scatter(self, ranks: Ranks, own: range) -> None:
+    def scatter(self, ranks: Ranks, to_all: bool) -> None:
         """Every rank has the source."""
 
 

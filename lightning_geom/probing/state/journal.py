@@ -9,6 +9,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
+def local_part(tensor: Tensor) -> Tensor:
+    """This rank's part of a distributed tensor, or any other as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def storage_of(tensor: Tensor) -> Any:
     """What a tensor shares with its views. A sparse or wrapped tensor has no storage, and stands for itself."""
     try:
@@ -57,7 +62,7 @@ class Journal(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        for tensor in written(func, args, kwargs):
+        for tensor in map(local_part, written(func, args, kwargs)):
             storage = id(storage_of(tensor))
             if storage in self._storages and (key := (storage, view_of(tensor))) not in self._saved:
                 self._saved[key] = tensor.detach(), tensor.detach().clone()

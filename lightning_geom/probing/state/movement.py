@@ -1,20 +1,22 @@
 """Telling which weights have ever changed, with no copy of them."""
 
 from collections.abc import Container
+from functools import reduce
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from lightning_geom.functional._arithmetic import read_numbers
 from lightning_geom.probing.ranks.group import Ranks
+from lightning_geom.probing.state.journal import local_part
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 def _checksum(parameter: Tensor) -> Tensor:
     """A sum of bit patterns is exact, so it is the same on any device and for any sharding."""
-    data = parameter.detach()
-    data = (data.to_local() if hasattr(data, "to_local") else data).flatten()
+    data = local_part(parameter).detach().flatten()
     # In parts, since the sum first widens its input.
     parts = data.view(_INTEGERS.get(data.element_size(), torch.int32)).split(1 << 22)
     return torch.stack([part.sum(dtype=torch.int64) for part in parts]).sum()
@@ -29,8 +31,9 @@ def _weights(module: nn.Module) -> list[Tensor]:
 
 def checksums(modules: dict[str, nn.Module], ranks: Ranks, is_sharded: bool) -> dict[str, int]:
     """Of those modules that hold weights of their own."""
-    sums = {name: sum(map(_checksum, weights)) for name, module in modules.items() if (weights := _weights(module))}
-    own = {name: int(total) for name, total in sums.items()}
+    weights = {name: found for name, module in modules.items() if (found := _weights(module))}
+    sums = read_numbers([reduce(torch.add, map(_checksum, found)) for found in weights.values()])
+    own = dict(zip(weights, sums, strict=True))
     if not is_sharded:
         return ranks.broadcast(own)
     parts = ranks.gather(own)

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_geom.functional._arithmetic import seeded
+from lightning_geom.probing.state.journal import local_part
 
 Weights = dict[str, Tensor]
 
 
 def _local(tensor: Tensor) -> Tensor:
     """This rank's storage of a tensor, outside autograd's version counting."""
-    data: Any = tensor.data
-    return data.to_local() if hasattr(data, "to_local") else data
+    return local_part(tensor).data
 
 
 def _named_tensors(model: nn.Module, prefix: str = "") -> dict[str, Tensor]:

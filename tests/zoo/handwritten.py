@@ -1,14 +1,10 @@
 """Methods that people write by hand: generative models, conditioning, sets and unusual control flow."""
 
-from dataclasses import replace
-
 import torch
-from pytorch_metric_learning import losses, miners, samplers
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from tests.models import loader
 from tests.oracle import Truth
 from tests.zoo.common import BATCH, COUNT, LABELS, Adam, Patterns, noise, seeded, setup
 from tests.zoo.other import dense, table
@@ -93,22 +89,6 @@ class NeuralODE(Adam):
             k3 = self.slope(t + dt / 2, h + dt / 2 * k2)
             h = h + dt / 6 * (k1 + 2 * k2 + 2 * k3 + self.slope(t + dt, h + dt * k3))
         return F.cross_entropy(self.head(h), batch[1])
-
-
-class MinedTriplets(Adam):
-    def __init__(self):
-        super().__init__(convnet())
-        self.embedder, self.criterion = dense(16, 10), losses.TripletMarginLoss(0.2)
-        self.miner = miners.TripletMarginMiner(0.2, type_of_triplets="semihard")
-
-    def loss(self, batch):
-        embeddings = F.normalize(self.embedder(self.net(batch[0])))
-        return self.criterion(embeddings, batch[1], self.miner(embeddings, batch[1]))
-
-
-def balanced_batches():
-    sampler = samplers.MPerClassSampler(LABELS, 4, BATCH, length_before_new_iter=COUNT)
-    return loader(images()(), BATCH, sampler=sampler), loader(images()(), BATCH)
 
 
 class AttentionBlock(nn.Module):
@@ -230,6 +210,10 @@ def faces():
     return [{"image": x, "attributes": {"smiling": n % 2, "pose": y, "age": 20 + n % 17}} for n, (x, y) in samples]
 
 
+def pose(batch):
+    return batch["attributes"]["pose"]
+
+
 class EarlyExit(Adam):
     """Trains every exit on every sample. In validation, a sample leaves at its first confident exit."""
 
@@ -283,7 +267,6 @@ SETUPS = {
     "VQ-VAE": setup(VQVAE, images(), Truth(pool=lambda x, _: x.reshape(BATCH, -1))),
     "normalising flow": setup(Flow, lambda: (noise(8),), Truth(input="output.input"), labelled=False),
     "neural ODE": setup(NeuralODE, table, Truth()),
-    "mined triplets": replace(setup(MinedTriplets, images(), Truth()), data=balanced_batches),
     "set transformer": setup(SetTransformer, recordings, Truth(pool=by_members, labels=lambda b: b[2]), padded_sets),
     "FiLM": setup(FiLM, lambda: (noise(3, 16, 16), pad_sequence(sentences(), True), LABELS), FILM_TRUTH),
     "time-first nn.Transformer": setup(
@@ -293,7 +276,10 @@ SETUPS = {
         lambda samples: tuple(pad_sequence(list(side)) for side in zip(*samples, strict=True)),
         labelled=False,
     ),
-    "multi-task heads": setup(MultiTask, faces, Truth(labels=lambda batch: batch["attributes"]["pose"])),
-    "early exits": setup(EarlyExit, table, Truth(input="net.0.input")),
+    # A field of another name is not taken for labels, even as the target of a cross-entropy.
+    "multi-task heads": setup(MultiTask, faces, Truth(labels=pose), options={"label_fn": pose}),
+    "early exits": setup(
+        EarlyExit, table, Truth(input="net.0.input"), warns="net.1.1, net.2.1 cannot be measured: only the samples"
+    ),
     "SIREN with an eikonal loss": setup(Siren, sphere, Truth(), labelled=False, trainer={"inference_mode": False}),
 }

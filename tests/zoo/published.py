@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 import transformers
+from pytorch_metric_learning import losses, miners, samplers
 from timm.data import Mixup
 from timm.loss import SoftTargetCrossEntropy
 from timm.models.mlp_mixer import MlpMixer
@@ -19,6 +20,7 @@ from torchvision.models.video.resnet import BasicBlock, Conv2Plus1D
 from tests.models import loader
 from tests.oracle import Truth
 from tests.zoo.common import BATCH, COUNT, LABELS, Adam, noise, seeded, setup, unfolded
+from tests.zoo.other import dense
 from tests.zoo.sequences import (
     SIZES,
     TOKENS,
@@ -28,7 +30,7 @@ from tests.zoo.sequences import (
     sentences,
     text_truth,
 )
-from tests.zoo.vision import images
+from tests.zoo.vision import convnet, images
 
 MASK_TOKEN = 2
 
@@ -198,12 +200,30 @@ def by_graph(x, batch):
     return x if len(x) == BATCH else global_mean_pool(x, owners[len(x)])
 
 
+class MinedTriplets(Adam):
+    def __init__(self):
+        super().__init__(convnet())
+        self.embedder, self.criterion = dense(16, 10), losses.TripletMarginLoss(0.2)
+        self.miner = miners.TripletMarginMiner(0.2, type_of_triplets="semihard")
+
+    def loss(self, batch):
+        embeddings = F.normalize(self.embedder(self.net(batch[0])))
+        return self.criterion(embeddings, batch[1], self.miner(embeddings, batch[1]))
+
+
+def balanced_batches():
+    sampler = samplers.MPerClassSampler(LABELS, 4, BATCH, length_before_new_iter=COUNT)
+    return loader(images()(), BATCH, sampler=sampler), loader(images()(), BATCH)
+
+
 SETUPS = {
     "DenseNet with checkpointing": setup(densenet, images(), Truth()),
     "Inception with an auxiliary head": setup(AuxiliaryHead, images(), Truth()),
+    # Mixup needs an even number of samples, and the trial batch has five.
     "MLP-Mixer with CutMix": replace(
         setup(Mixer, images(), Truth(step=lambda model, batch: model(batch[0]))),
         data=lambda: (loader(images()(), BATCH, shuffle=True),),
+        warns="Batch size should be even.*run as forward",
     ),
     "R(2+1)D on two clips": setup(MultiClip, videos, Truth(pool=unfolded, labels=lambda batch: batch["label"])),
     "ALBERT masked language model": setup(
@@ -223,4 +243,5 @@ SETUPS = {
         Truth(pool=by_graph, input="atoms", labels=lambda batch: batch.y),
         Batch.from_data_list,
     ),
+    "mined triplets": replace(setup(MinedTriplets, images(), Truth()), data=balanced_batches),
 }

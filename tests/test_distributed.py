@@ -64,10 +64,20 @@ def test_a_failure_on_one_rank_is_one_warning(ranks, name, failing):
 @every_strategy
 def test_ranks_share_the_pass_and_one_writes(ranks, folder, name):
     passes = 3 + 1 + 1  # Snapshots, baseline and scan.
-    # For the new BatchNorm's statistics, every rank reads the whole probe: at step 0, and for the baseline.
-    shares = [results[name, "monitored"]["rows"] - 2 * SIZE for results in ranks]
+    # For the new BatchNorm's statistics the whole probe is read at step 0 and for the baseline: by all, if sharded.
+    whole = [2 * SIZE, 0 if name == "ddp" else 2 * SIZE]
+    shares = [results[name, "monitored"]["rows"] - rows for results, rows in zip(ranks, whole, strict=True)]
     assert sum(shares) == passes * SIZE and max(shares) < 0.7 * passes * SIZE
     assert (folder / "rank0" / name / "scalars.csv").exists() and not (folder / "rank1").exists()
+
+
+def test_each_rank_holds_and_computes_its_own_layers(ranks):
+    first, second = (results["shared geometry"] for results in ranks)
+    assert (first["held"], second["held"]) == (["input", "net.relu1"], ["input", "net.relu2"])
+    assert (first["widths"], second["widths"]) == ({8, 40}, {36})
+    assert first["last"].scalars == second["last"].scalars and first["last"].scalars["net.relu2"]["cka_to_start"] < 1
+    (warning,) = first["warnings"]
+    assert "The metric Witness failed: ValueError: too narrow" in warning and not second["warnings"]
 
 
 def test_ddp_uses_the_first_ranks_statistics_and_scans_exactly(ranks, folder):

@@ -1,11 +1,51 @@
 """The contract, on libraries and architectures that played no part in the design."""
 
-import pytest
+from dataclasses import replace
 
-from tests.contract import check_contract
+import pytest
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_geom import GeometryMonitor, Tracker
+from lightning_geom.reporting import load_run
+from tests import models as m
+from tests.contract import check_contract, outcome
 from tests.zoo import SETUPS
+
+
+class Items(IterableDataset):
+    def __init__(self, items):
+        self.items = items
+
+    def __iter__(self):
+        return iter(self.items)
 
 
 @pytest.mark.parametrize("name", SETUPS)
 def test_training_is_untouched_and_measured(name):
     check_contract(SETUPS[name])
+
+
+@pytest.mark.parametrize("probe", ["validation", "stream"])
+def test_passing_batches_with_time_first_are_counted_by_sample(probe):
+    setup, monitor = SETUPS["time-first nn.Transformer"], GeometryMonitor(strict=True, report=False)
+    train, validation = setup.data()
+    if probe == "stream":
+        stream = DataLoader(Items(validation.dataset), validation.batch_size, collate_fn=validation.collate_fn)
+        setup = replace(setup, data=lambda: (stream,))
+    model, _ = outcome(setup, [monitor])
+    assert monitor.history[-1].samples == len(train.dataset)
+    if probe == "stream":
+        setup.truth.check(monitor.history[-1], model, list(validation), labelled=False)
+    else:
+        assert load_run(monitor.dirpath).training.samples == len(train.dataset)
+
+
+def test_a_class_target_of_another_name_is_pointed_out():
+    class Poses(m.Plain):
+        def loss(self, batch):
+            return cross_entropy(self(batch["x"]), batch["pose"])
+
+    tracker = Tracker(Poses(), dict(zip(("x", "pose"), m.vectors(), strict=True)))
+    assert "knn_accuracy" not in tracker.measure().scalars["input"]
+    assert "the loss takes batch['pose'] for classes, which `label_fn` could name" in str(tracker)

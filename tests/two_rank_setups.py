@@ -68,6 +68,19 @@ class Gathers(Model):
         return self.net(self.all_gather(x)[self.global_rank])
 
 
+class Writes(Model):
+    """Its step writes to weights that no measured layer depends on, and after each update it rebinds others."""
+
+    def loss(self, batch):
+        self.net.head.weight.data.mul_(1.01)
+        return super().loss(batch)
+
+    def optimizer_step(self, *arguments):
+        super().optimizer_step(*arguments)
+        if self.wrapping != "fsdp2":
+            self.net.head.bias.data = self.net.head.bias.data + 0.1
+
+
 class CpuFSDP(FSDPStrategy):
     """Lightning's strategy insists on a GPU only through `device_id`."""
 
@@ -141,12 +154,14 @@ USES = {
         True,
         {"use_distributed_sampler": False},
     ),
+    "writes": (lambda: (DataLoader(samples(), 9),), {}, False, {}),
     "inner units": (lambda: (DataLoader(samples(), 9),), {"forward_fn": inner_units}, False, {}),
 }
 SETUPS = [
     *((wrapping, use) for wrapping in WRAPPINGS for use in list(USES)[:4]),
     *(("ddp", use) for use in ("uneven streams", "gathers", "own sampler")),
     ("fsdp2", "inner units"),
+    *((wrapping, "writes") for wrapping in ("fsdp, SHARD_GRAD_OP", "fsdp by hand", "fsdp2")),
 ]
 
 
@@ -178,7 +193,7 @@ def run(wrapping, use, folder, watched):
     saver, resume = ModelCheckpoint(folder, "saved", enable_version_counter=False), None
     for epochs in (1, 2) if use.startswith("resumed") else (2,):
         seed_everything(3, verbose=False)
-        model, weights = (Gathers if use == "gathers" else Model)(wrapping), WholeWeights()
+        model, weights = {"gathers": Gathers, "writes": Writes}.get(use, Model)(wrapping), WholeWeights()
         monitor = GeometryMonitor(random_baseline=True, **shared, **options)
         callbacks = [monitor, *([BoundaryScan(**shared)] if scans else [])] if watched else []
         saving = [saver] if epochs == 1 else []

@@ -3,6 +3,7 @@
 import sys
 import warnings
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -15,12 +16,14 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
-from torchmetrics import MetricCollection
+from torchmetrics import Metric, MetricCollection
 
 from lightning_geom import BoundaryScan, GeometryMonitor, GeometryWarning, Tracker, metrics
+from lightning_geom.measurement.evaluation import Evaluation
 from tests import models as m
 from tests.test_batch_norm import stack
 from tests.test_metrics import sample
+from tests.test_stacks import deep
 from tests.test_targets import Towers, two_views
 from tests.test_tokens import Segmenter, Tagger, pictures, tagged
 from tests.test_tracker import train_epoch
@@ -170,6 +173,9 @@ READINGS = {
     "pixels": lambda: (Segmenter().net, m.loader((pictures()["image"],), 3), {"points": "tokens"}),
     "targets": lambda: (m.mlp(), m.loader((m.vectors()[0], torch.rand(48)), 7), {}),
     "partners": lambda: (Towers(), m.loader(two_views(), 7), {"pairs": ("net", "other")}),
+    "previous layers": lambda: (deep(5, 8), m.loader(batch_size=7), {"reference": "previous"}),
+    "against a layer": lambda: (deep(5, 8), m.loader(batch_size=7), {"reference": "9"}),
+    "one layer": lambda: (deep(2, 8), m.loader(batch_size=64), {"layers": "1"}),
     "many BatchNorms": lambda: (stack(6), m.loader(batch_size=7), {}),
 }
 
@@ -178,6 +184,33 @@ def readings(name, wrap):
     torch.manual_seed(0)
     model, probe, options = READINGS[name]()
     return Tracker(wrap(model), probe, **options).measure()
+
+
+class Witness(Metric):
+    """Notes the width of each layer that this process computes, and fails at the last."""
+
+    widths = []
+
+    def update(self, features):
+        Witness.widths.append(features.shape[1])
+        if features.shape[1] == 36:
+            raise ValueError("too narrow")
+
+    def compute(self):
+        return torch.tensor(dist.get_rank())
+
+
+def shared_geometry(folder):
+    monitor, held = GeometryMonitor(metrics=["default", Witness()], dirpath=folder, report=False), []
+    run = Evaluation.run
+
+    def noting_rows(evaluation, *arguments):
+        held.append(list(evaluation.captured.rows))
+        return run(evaluation, *arguments)
+
+    with patch.object(Evaluation, "run", noting_rows):
+        result = train("ddp", Model(), monitor, max_epochs=1)
+    return result | {"widths": set(Witness.widths), "held": held[-1], "last": monitor.history[-1]}
 
 
 def main(folder, rank):
@@ -196,6 +229,7 @@ def main(folder, rank):
     results["watched"] = train("ddp", Model(), saver, GeometryMonitor(report=False), enable_checkpointing=True)
     results["loops"] = loops(rank, own)
     results["readings"] = {name: readings(name, DistributedDataParallel) for name in READINGS}
+    results["shared geometry"] = shared_geometry(own / "other")
     results["metrics"] = metric_results(rank)
     try:
         train(ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2), Model(), GeometryMonitor())

@@ -15,7 +15,7 @@ from lightning_geom.callbacks.runtime import TrainerRuntime
 from lightning_geom.measurement.data import Data, drawn_from, on_first_rank
 from lightning_geom.measurement.options import Options
 from lightning_geom.measurement.state import State
-from lightning_geom.probing.samples.batches import Batch, count_samples, host_copy
+from lightning_geom.probing.samples.batches import copy_passing
 from lightning_geom.probing.samples.probe import Probe
 from lightning_geom.probing.samples.sources import Combined, check_data, is_stream
 from lightning_geom.probing.state.randomness import kept_randomness
@@ -55,9 +55,9 @@ def _loaders(trainer: Trainer, split: str) -> Any:
     return internals.evaluation_loaders(trainer) if is_evaluated else None
 
 
-def users_batch_size(trainer: Trainer) -> int | None:
-    """That of the loader that this run is about, if it states one."""
-    split = {"validate": "validation", "test": "test"}.get(trainer.state.fn or "fit", "train")
+def users_batch_size(trainer: Trainer, split: str | None = None) -> int | None:
+    """If the loader states one. By default, of the loader that this run is about."""
+    split = split or {"validate": "validation", "test": "test"}.get(trainer.state.fn or "fit", "train")
     for loader in flat_loaders(_loaders(trainer, split))[:1]:
         for owner in (loader, getattr(loader, "batch_sampler", None), getattr(loader, "sampler", None)):
             if isinstance(size := getattr(owner, "batch_size", None), int):
@@ -105,6 +105,7 @@ class Feed:
         with kept_randomness(runtime.device):  # The user's `val_dataloader` may run.
             found = next(((s, data) for s in splits if (data := _indexable(trainer, s, options))), None)
             streams = flat_loaders(_loaders(trainer, splits[-1]))
+            self._batch_size = users_batch_size(trainer, splits[-1])
         if not self._ranks.broadcast(found is None) and found is not None:
             self.data = drawn_from(found[1][0], options, self._ranks, found[1][1], found[0])
             return
@@ -128,7 +129,7 @@ class Feed:
         """Copy a batch that is on its way to the model. Ranks may get different numbers of them, so none is asked."""
         if self._ranks.rank == 0 and not self._has_enough:
             self._has_enough = True  # Also if this fails.
-            self._copied.append(Batch(host_copy(batch), count_samples(batch), transferred=True))
+            self._copied.append(copy_passing(batch, self._copied, self._batch_size))
             if (held := sum(batch.bytes for batch in self._copied)) > self._options.max_memory_gib * 2**30:
                 self._copied.clear()
                 self._options.check_memory(held, "a smaller `probe_size`")

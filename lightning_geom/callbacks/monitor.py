@@ -14,13 +14,12 @@ from typing_extensions import override
 from lightning_geom.callbacks import internals
 from lightning_geom.callbacks.base import GuardedCallback, after_all_callbacks
 from lightning_geom.callbacks.budget import Budget, check_budget
-from lightning_geom.callbacks.feed import Feed, check_probe
+from lightning_geom.callbacks.feed import check_probe
 from lightning_geom.callbacks.handoff import Handoff
 from lightning_geom.callbacks.probes import Probes
 from lightning_geom.callbacks.runtime import TrainerRuntime
 from lightning_geom.callbacks.schedule import Moment, Schedule, Watchers, epochs_align, is_one_epoch, last_step
-from lightning_geom.callbacks.tracked import TrackedProbe
-from lightning_geom.callbacks.training_check import TrainingCheck
+from lightning_geom.callbacks.starting import MAIN, Start, extra_states
 from lightning_geom.findings.finding import Finding
 from lightning_geom.measurement import options as defaults
 from lightning_geom.measurement.keys import Keys
@@ -36,12 +35,8 @@ from lightning_geom.probing.layers.pooling import Pooling
 from lightning_geom.probing.samples.labels import LabelFn
 from lightning_geom.reporting.console import closing_summary
 from lightning_geom.reporting.locations import locate
-from lightning_geom.reporting.outputs import Loggers, Outputs
-from lightning_geom.reporting.sinks import ScalarsOnly
-from lightning_geom.reporting.stored import PROBES, Run
-from lightning_geom.reporting.writer import read_samples
-
-_MAIN = ""
+from lightning_geom.reporting.outputs import Outputs
+from lightning_geom.reporting.stored import Run
 
 
 def _checked_probes(probe: Any, extra_probes: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -55,7 +50,7 @@ def _checked_probes(probe: Any, extra_probes: Mapping[str, Any] | None) -> dict[
                 f"A probe's name is part of keys and of a path: use letters, digits and _.-, not {name!r}."
             )
         check_probe(data, f"`extra_probes[{name!r}]`")
-    return {_MAIN: probe, **(extra_probes or {})}
+    return {MAIN: probe, **(extra_probes or {})}
 
 
 class GeometryMonitor(GuardedCallback):
@@ -143,25 +138,25 @@ class GeometryMonitor(GuardedCallback):
     def history(self) -> list[Snapshot]:
         """The snapshots of the current or last run, in step order."""
         self._receive()
-        return self._states[_MAIN].history
+        return self._states[MAIN].history
 
     @property
     def findings(self) -> list[Finding]:
         """What has looked wrong with the run so far."""
         self._receive()
-        return self._states[_MAIN].findings
+        return self._states[MAIN].findings
 
     @property
     def baseline(self) -> Snapshot | None:
         """The snapshot of the random network, with `random_baseline=True`."""
         self._receive()
-        return self._states[_MAIN].baseline
+        return self._states[MAIN].baseline
 
     @property
     def probes(self) -> dict[str, Run]:
         """The runs of `extra_probes` by name, each with its `history`."""
         self._receive()
-        return {name: Run(name, state.history) for name, state in self._extra_states.items()}
+        return {name: Run(name, state.history) for name, state in extra_states(self._states).items()}
 
     @property
     @override
@@ -171,13 +166,9 @@ class GeometryMonitor(GuardedCallback):
             self._dirpath = outputs.folder
         return super().dirpath
 
-    @property
-    def _extra_states(self) -> dict[str, State]:
-        return {name: state for name, state in self._states.items() if name != _MAIN}
-
     def _run_states(self) -> tuple[State, dict[str, State]]:
         self._receive()
-        return self._states[_MAIN], self._extra_states
+        return self._states[MAIN], extra_states(self._states)
 
     def _new_states(self) -> dict[str, State]:
         return {name: State() for name in self._given}
@@ -186,10 +177,10 @@ class GeometryMonitor(GuardedCallback):
         states = {name: state.state_dict(complete) for name, state in self._states.items()}
         is_behind = self._probes is not None and any(probe.is_behind for probe in self._probes.tracked)
         interrupted = self._probes.moment.step if self._probes is not None and is_behind else self._interrupted_step
-        return states.pop(_MAIN) | {"probes": states, "last_scheduled": self._schedule.last_step, "due": interrupted}
+        return states.pop(MAIN) | {"probes": states, "last_scheduled": self._schedule.last_step, "due": interrupted}
 
     def _load(self, saved: dict[str, Any]) -> None:
-        states = {_MAIN: saved, **saved.get("probes", {})}
+        states = {MAIN: saved, **saved.get("probes", {})}
         self._states = {
             name: State.from_state_dict(states[name]) if name in states else State() for name in self._given
         }
@@ -347,53 +338,6 @@ class GeometryMonitor(GuardedCallback):
             return False
         return trainer.global_step > 0 and trainer.global_step >= self.history[-1].step
 
-    def _outputs(self, trainer: Trainer, name: str, keys: Keys) -> Outputs:
-        state, folder, sinks = self._states[name], self._dirpath, self._sinks(trainer)
-        if name == _MAIN:
-            loggers = Loggers(sinks, keys)
-            return Outputs(self._name, folder, state, self._writes_report, self._faults, loggers, self._extra_states)
-        scalars_only = Loggers([ScalarsOnly(sink) for sink in sinks], keys)
-        return Outputs(name, folder and folder / PROBES / name, state, False, self._faults, scalars_only)
-
-    def _track(
-        self, runtime: TrainerRuntime, name: str, watchers: Watchers, clock: Clock, main: TrackedProbe | None
-    ) -> TrackedProbe:
-        trainer, state, feed, outputs = runtime.trainer, self._states[name], None, None
-        faults = self._faults.named(f"probe {name!r}") if name else self._faults
-        keys = Keys(self._log, self._options.metrics, name, partial(self._key_name, trainer))
-        with faults.on_all_ranks(runtime.ranks, "Preparing the outputs"):
-            if trainer.is_global_zero:
-                outputs = self._outputs(trainer, name, keys)
-                if state.history:
-                    state.copied = state.copied or read_samples(state.run_id, [str(outputs.folder or ""), state.folder])
-                    outputs.store(state)
-        with faults.on_all_ranks(runtime.ranks, "Measuring"):
-            origin = f"`extra_probes[{name!r}]`" if name else "`probe`"
-            feed = Feed(runtime, self._given[name], origin, self._options, state)
-        return TrackedProbe(
-            title=f"GeometryMonitor, for the probe {name!r}," if name else "GeometryMonitor",
-            runtime=runtime,
-            feed=feed,
-            options=self._options,
-            state=state,
-            keys=keys,
-            faults=faults,
-            outputs=outputs,
-            watched=watchers.modes,
-            clock=clock,
-            overview_prefix=f"geometry{self._suffix}_overview/",
-            wants_baseline=self._wants_baseline and main is None,
-            main=main,
-        )
-
-    def _training_check(self, main: TrackedProbe, runtime: TrainerRuntime) -> TrainingCheck | None:
-        """Only validation data are meant to be like the training data. A resumed run has had its check."""
-        is_validation = main.feed is not None and main.feed.data.split == "validation"
-        is_wanted = bool({"data_mismatch", "labels_uninformative"} - set(self._options.ignore))
-        if self._stage == "fit" and is_validation and is_wanted and not main.state.history:
-            return TrainingCheck(main, self._options, runtime.ranks)
-        return None
-
     def _begin(self, trainer: Trainer) -> None:
         runtime, watchers, moment = TrainerRuntime(trainer), Watchers(trainer), Moment.of(trainer)
         if not self._continues(trainer):
@@ -405,11 +349,24 @@ class GeometryMonitor(GuardedCallback):
                 self._locate(trainer)
             self._dirpath = runtime.ranks.broadcast(self._dirpath)
         clock = Clock()
-        tracked = [self._track(runtime, _MAIN, watchers, clock, None)]
-        for name, given in self._given.items():
-            # Outside `fit`, the Trainer has only the data that it is evaluating.
-            if name != _MAIN and (self._stage == "fit" or not isinstance(given, str)):
-                tracked.append(self._track(runtime, name, watchers, clock, tracked[0]))
+        start = Start(
+            runtime=runtime,
+            is_fit=self._stage == "fit",
+            given=self._given,
+            states=self._states,
+            options=self._options,
+            faults=self._faults,
+            watchers=watchers,
+            clock=clock,
+            keys=partial(Keys, self._log, self._options.metrics, rename=partial(self._key_name, trainer)),
+            sinks=partial(self._sinks, trainer),
+            run_name=self._name,
+            folder=self._dirpath,
+            overview_prefix=f"geometry{self._suffix}_overview/",
+            writes_report=self._writes_report,
+            wants_baseline=self._wants_baseline,
+        )
+        tracked = start.tracked_probes()
         self._outputs_of = [(probe.outputs, probe.state) for probe in tracked if probe.outputs is not None]
         aligned = self._stage != "fit" or epochs_align(trainer, runtime.ranks)
         budget = None
@@ -417,7 +374,7 @@ class GeometryMonitor(GuardedCallback):
             budget = Budget(self._budget, moment.step, last_step(trainer), clock, runtime.ranks)
         self._probes = Probes(
             tracked=tracked,
-            extras=self._extra_states,
+            extras=extra_states(self._states),
             schedule=self._schedule,
             watchers=watchers,
             moment=moment,
@@ -427,7 +384,7 @@ class GeometryMonitor(GuardedCallback):
             interrupted_step=self._interrupted_step,
             ignore=self._options.ignore,
             clock=clock,
-            training_check=self._training_check(tracked[0], runtime),
+            training_check=start.training_check(tracked[0]),
             budget=budget,
         )
         self._interrupted_step = None

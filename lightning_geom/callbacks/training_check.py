@@ -5,10 +5,11 @@ from contextlib import suppress
 from typing import Any
 
 from lightning_geom._errors import describe
+from lightning_geom.callbacks.feed import users_batch_size
+from lightning_geom.callbacks.runtime import TrainerRuntime
 from lightning_geom.callbacks.tracked import TrackedProbe
 from lightning_geom.measurement.options import Options
-from lightning_geom.probing.ranks.group import Ranks
-from lightning_geom.probing.samples.batches import Batch, count_samples, host_copy
+from lightning_geom.probing.samples.batches import Batch, copy_passing
 
 _MOST_SAMPLES = 1024
 _MOST_UPDATES = 64
@@ -22,11 +23,11 @@ class TrainingCheck:
     the user asked for, so a failure is only mentioned at the end.
     """
 
-    def __init__(self, main: TrackedProbe, options: Options, ranks: Ranks) -> None:
-        self._main, self._ranks = main, ranks
+    def __init__(self, main: TrackedProbe, options: Options, runtime: TrainerRuntime) -> None:
+        self._main, self._ranks, self._batch_size = main, runtime.ranks, users_batch_size(runtime.trainer)
         self._size, self._room = min(_MOST_SAMPLES, options.probe_size), _MEMORY_SHARE * options.max_memory_gib * 2**30
         self._batches: list[Batch] = []
-        self._is_collecting, self._is_done = ranks.rank == 0, False
+        self._is_collecting, self._is_done = runtime.ranks.rank == 0, False
         self._due: int | None = None
         self.failure = ""
 
@@ -35,7 +36,7 @@ class TrainingCheck:
             return
         self._is_collecting = False
         with suppress(Exception):  # With no batches, the check fails and says so.
-            self._batches.append(Batch(host_copy(batch), count_samples(batch), transferred=True))
+            self._batches.append(copy_passing(batch, self._batches, self._batch_size))
             count, held = (sum(getattr(each, size) for each in self._batches) for size in ("count", "bytes"))
             self._is_collecting = count < self._size and held + self._batches[-1].bytes <= self._room
 

@@ -69,7 +69,7 @@ def _load(model: nn.Module, state: Mapping[str, Tensor], origin: object) -> None
         ],
     }
     listed = [
-        f"{kind}: {', '.join(keys[:6])}" + f" and {len(keys) - 6} more" * (len(keys) > 6)
+        f"{kind}: {', '.join(keys[:6])}" + (f" and {len(keys) - 6} more" if len(keys) > 6 else "")
         for kind, keys in problems.items()
         if keys
     ]

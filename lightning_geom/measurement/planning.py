@@ -45,9 +45,9 @@ def _working_plan(runtime: Runtime, probe: Probe, data: Data, options: Options, 
         if other is None:
             raise
         return other
-    if first[1].stops_short or first[1].loses_order:
+    if first[1].step_fails or first[1].loses_order:
         other = rebatched("single" if first[1].loses_order else "full")
-        if other is not None and not other[1].stops_short:
+        if other is not None and not other[1].step_fails:
             return other
     return first
 

@@ -67,7 +67,7 @@ def draw_figures(runs: list[Run], layer: str | None = None) -> list[Drawing]:
     with mpl.rc_context(STYLE):
         drawn = [
             ("depth_profiles", "", depth_figures.depth_profiles(runs)),
-            *(("heat_maps", run.name * (len(runs) > 1), depth_figures.heat_maps(run)) for run in runs),
+            *(("heat_maps", run.name if len(runs) > 1 else "", depth_figures.heat_maps(run)) for run in runs),
             ("angles", "", pair_figures.angle_maps(runs)),
             ("boundary_histograms", "", pair_figures.histograms(runs, layer, pair_figures.BOUNDARY_PANELS)),
             (
@@ -79,7 +79,7 @@ def draw_figures(runs: list[Run], layer: str | None = None) -> list[Drawing]:
             ("mean_width", "", depth_figures.mean_width(runs)),
         ]
     return [
-        Drawing(f"{kind}/{of}".rstrip("/"), _CAPTIONS[kind][0] + f": {of}" * bool(of), _CAPTIONS[kind][1], figure)
+        Drawing(f"{kind}/{of}".rstrip("/"), _CAPTIONS[kind][0] + (f": {of}" if of else ""), _CAPTIONS[kind][1], figure)
         for kind, of, figure in drawn
         if figure is not None
     ]

@@ -219,11 +219,10 @@ def balanced_batches():
 SETUPS = {
     "DenseNet with checkpointing": setup(densenet, images(), Truth()),
     "Inception with an auxiliary head": setup(AuxiliaryHead, images(), Truth()),
-    # Mixup needs an even number of samples, and the trial batch has five.
+    # Mixup needs an even number of samples, which a trial batch does not have.
     "MLP-Mixer with CutMix": replace(
         setup(Mixer, images(), Truth(step=lambda model, batch: model(batch[0]))),
         data=lambda: (loader(images()(), BATCH, shuffle=True),),
-        warns="Batch size should be even.*run as forward",
     ),
     "R(2+1)D on two clips": setup(MultiClip, videos, Truth(pool=unfolded, labels=lambda batch: batch["label"])),
     "ALBERT masked language model": setup(

@@ -56,6 +56,10 @@ def prepare(wrapper: nn.Module) -> None:
     for unit in _outermost(wrapper, FullyShardedDataParallel):
         # FSDP casts buffers on first use, which must reach the real ones and not our copies.
         unit.check_is_root()
+    for handle in _handles(wrapper):
+        if handle._use_orig_params and not (handle._skip_writeback_check or handle._skipped_use_sharded_views):
+            # FSDP copies a rebound weight into its shard at the next pass. In ours, that write would be undone.
+            handle._writeback_orig_params()
     drop_gathered_weights(wrapper)
 
 

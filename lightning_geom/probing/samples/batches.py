@@ -138,6 +138,10 @@ def count_collated(batch: Any, items: int) -> int:
     return len(main[0]) if main else items
 
 
+def _is_sequence(tensor: Tensor) -> bool:
+    return tensor.ndim == 3 or (tensor.ndim == 2 and not tensor.is_floating_point())
+
+
 def count_samples(batch: Any) -> int:
     """The number of samples in a batch that we did not collate ourselves."""
     main = main_field(primary(batch))
@@ -153,9 +157,8 @@ def count_samples(batch: Any) -> int:
     shape = shapes[0]
     if labels is None or len(labels) == shape[0]:
         return shape[0]
-    is_sequence = len(shape) == 3 or (len(shape) == 2 and not tensors(main)[0].is_floating_point())
     are_graphs = any(assigns_nodes(tensor, len(labels)) for tensor in tensors(primary(batch)))
-    if are_graphs or (is_sequence and shape[1] == len(labels)):
+    if are_graphs or (_is_sequence(tensors(main)[0]) and shape[1] == len(labels)):
         return len(labels)
     raise ProbeError(
         f"The inputs have shape {tuple(shape)} and the labels have shape ({len(labels)},). Give one label per sample."
@@ -208,3 +211,10 @@ class Batch:
     def compact(self) -> "Batch":
         """The same samples, in host memory and without the data that they were picked from."""
         return Batch(host_copy(self.load()), self.count, transferred=self.transferred)
+
+
+def copy_passing(batch: Any, earlier: list[Batch], batch_size: int | None) -> Batch:
+    """A batch on its way to the model. A loader's first batch is full, and so shows whether time comes first."""
+    first, own = (tensors(main_field(primary(each)))[:1] for each in (earlier[0].data if earlier else batch, batch))
+    is_time_first = any(_is_sequence(x) and len(x) != batch_size and x.shape[1] == batch_size for x in first)
+    return Batch(host_copy(batch), own[0].shape[1] if is_time_first else count_samples(batch), transferred=True)

@@ -18,7 +18,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.data import Dataset
 
 from lightning_geom._errors import ProbeError
-from lightning_geom.probing.state.journal import Journal, storage_of, view_of
+from lightning_geom.probing.state.journal import Journal, local_part, storage_of, view_of
 from lightning_geom.probing.state.randomness import GENERATORS, keep_generator
 
 Managed = Mapping[int, Container[str]]
@@ -90,6 +90,7 @@ class SavedState:
     Args:
         roots: The objects to save.
         managed: For a sharded model, the attributes of each module that FSDP swaps, and that are left to it.
+            Writes to this rank's shards are undone all the same.
         is_data: Whether to leave out large containers and arrays, which are a data set's contents.
     """
 
@@ -113,6 +114,9 @@ class SavedState:
             if hasattr(type(value), "__next__") and not isinstance(value, io.IOBase) and not self._is_data:
                 self._iterators.append((container, key))
 
+    def _watch(self, tensor: Tensor) -> None:
+        self._storages[id(storage_of(tensor))] = storage_of(tensor)
+
     def _save_array(self, array: np.ndarray) -> None:
         if array.nbytes <= (_COPIED_DATA_BYTES if self._is_data else _COPIED_ARRAY_BYTES):
             self._arrays.append((array, array.copy()))
@@ -124,6 +128,8 @@ class SavedState:
             return self._save(vars(owner))
         names = self._managed[id(owner)]
         self._note_iterators(vars(owner))
+        for shard in (local_part(p) for p in owner.parameters(recurse=False) if not is_lazy(p)):
+            self._watch(shard)
         self._shared.append((owner, names, saved := _items_but(vars(owner), names)))
         return list(saved.values())
 
@@ -144,7 +150,7 @@ class SavedState:
         if isinstance(value, Tensor):
             if not is_lazy(value):
                 self._tensors.append((value, value.data, value.requires_grad))
-                self._storages[id(storage_of(value))] = storage_of(value)
+                self._watch(value)
         elif isinstance(value, np.ndarray):
             if value.flags.writeable and not isinstance(value, np.memmap):
                 self._save_array(value)

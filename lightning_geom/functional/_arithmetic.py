@@ -74,7 +74,7 @@ def read_numbers(scalars: Sequence[Tensor]) -> list[Any]:
 def chunk_length(rows: Tensor) -> int:
     """How many rows to convert to float64 at a time."""
     elements = _CACHE_ELEMENTS if rows.device.type == "cpu" else 64 * _CACHE_ELEMENTS
-    return max(1, elements // rows.shape[1])
+    return max(1, elements // max(1, rows.shape[1:].numel()))
 
 
 def row_norms(rows: Tensor) -> Tensor:

@@ -103,6 +103,15 @@ class Cloud:
     def gram(self) -> Tensor:
         return self.products.double()
 
+    def times_gram(self, vectors: Tensor) -> Tensor:
+        """`vectors @ gram`, in float64."""
+        return vectors @ self.gram
+
+    @cached_property
+    def gram_square(self) -> Tensor:
+        """The sum of the squared entries of `gram`."""
+        return torch.linalg.vector_norm(self.gram, dim=(-2, -1)).square()
+
     @property
     def may_have_nan(self) -> bool:
         """In its matrices."""
@@ -207,6 +216,21 @@ class PointCloud(Cloud):
     def products(self) -> Tensor:  # type: ignore[override]
         return _symmetric_product(self.centred)
 
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it is less work to go through the rows than through the Gram matrix."""
+        return not self.dense or 2 * self.rows.shape[1] <= len(self)
+
+    def times_gram(self, vectors: Tensor) -> Tensor:
+        if not self.is_narrow:
+            return super().times_gram(vectors)
+        rows = self.centred.double()
+        return vectors @ rows @ rows.T
+
+    @cached_property
+    def gram_square(self) -> Tensor:
+        return covariance_square(self, self) if self.is_narrow else row_norms(self.products).square().sum()
+
     def _forget(self, *derived: str) -> None:
         for name in derived:
             self.__dict__.pop(name, None)
@@ -261,7 +285,7 @@ class PointCloud(Cloud):
         if self.dtype == torch.float64 or cancelled <= _REDO_SHARE * pairs:
             return False
         self.dtype = torch.float64
-        self._forget("centred", "spreads", "products", "gram")
+        self._forget("centred", "spreads", "products", "gram", "gram_square")
         return True
 
     def _block(self, own: Tensor, space: Space) -> Tensor:
@@ -288,6 +312,19 @@ class PointCloud(Cloud):
                 x, y = x.div_(self.norms[i, None]), y.div_(self.norms[j, None])
                 parts.append(2 * torch.atan2((x - y).norm(dim=1), x.add_(y).norm(dim=1)))
         return torch.cat(parts)
+
+
+def covariance_square(a: PointCloud, b: PointCloud) -> Tensor:
+    """The sum of the squared entries of `a.T @ b` for centred rows, which is that of `a.gram * b.gram`."""
+    total = a.norms.new_zeros(())
+    dtype = torch.promote_types(a.dtype, b.dtype) if a.dense else torch.float64
+    for x in a.centred.split(DENSE_ROWS, 1):
+        for y in b.centred.split(DENSE_ROWS, 1):
+            cross = total.new_zeros(x.shape[1], y.shape[1])
+            for left, right in zip(x.split(DENSE_ROWS), y.split(DENSE_ROWS), strict=True):
+                cross += left.to(dtype).T @ right.to(dtype)
+            total += cross.square_().sum()
+    return total
 
 
 @full_precision()

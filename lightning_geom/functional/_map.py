@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_geom.functional._arithmetic import seeded
+from lightning_geom.functional._arithmetic import avoids_waits, seeded
 from lightning_geom.functional._boundary import find_boundary
 from lightning_geom.functional._cloud import PointCloud
 from lightning_geom.functional._quantities import Geometry
@@ -35,28 +35,27 @@ def _boundary_marks(geometry: Geometry) -> Tensor:
         partners = find_boundary(cloud, classes, "euclidean").closest_inter_index.clamp(min=0)
     else:
         ((own, block),) = cloud.blocks("euclidean")
-        partners = (block + classes.penalties(own, block.dtype)[1]).min(-1).indices
+        others = block + classes.penalties(own, block.dtype)[1]
+        # NumPy is ten times as fast at this.
+        partners = others.argmin(-1) if avoids_waits(others.device) else torch.from_numpy(others.numpy().argmin(-1))
     return torch.zeros_like(cloud.norms).scatter_(-1, partners, 1)
 
 
 def map_sketch(geometry: Geometry) -> Tensor:
     """The device's part of a map: a random basis after two and after three products with the Gram matrix, and marks."""
-    cloud, stride = geometry.cloud, map_stride(len(geometry.cloud))
+    cloud, marks = geometry.cloud, _boundary_marks(geometry)
     if isinstance(cloud, PointCloud) and not cloud.dense:
-        thinned = PointCloud(cloud.rows[::stride])
-        products, gram = thinned.products, thinned.gram
-    else:
-        products, gram = (matrix[..., ::stride, ::stride] for matrix in (cloud.products, cloud.gram))
+        stride = map_stride(len(cloud))
+        cloud, marks = PointCloud(cloud.rows[::stride]), marks[::stride]
     trace = cloud.spreads.sum(-1)[..., None, None]
-    basis = _random_basis(gram.shape[-1], gram.device).to(products.dtype)
-    for _ in range(2):  # Rounding only makes this another basis.
-        basis = basis @ products / trace.to(products.dtype)
-    basis = basis.double()
-    return torch.cat([basis, basis @ gram / trace, _boundary_marks(geometry)[..., None, ::stride]], -2).mT
+    basis = _random_basis(len(cloud), trace.device)
+    for _ in range(2):
+        basis = cloud.times_gram(basis) / trace
+    return torch.cat([basis, cloud.times_gram(basis) / trace, marks[..., None, :]], -2).mT
 
 
 def finished_map(sketch: NDArray[np.float64]) -> NDArray[np.float32]:
-    """For each row: its first two principal coordinates, scaled to at most 1, and its mark.
+    """For each row that is drawn: its first two principal coordinates, scaled to at most 1, and its mark.
 
     They are those of the Nystrom approximation of the Gram matrix, which is close enough for a picture.
     """
@@ -67,4 +66,4 @@ def finished_map(sketch: NDArray[np.float64]) -> NDArray[np.float32]:
     coordinates = factor @ np.linalg.eigh(factor.T @ factor)[1][:, [-1, -2]]
     # The signs are arbitrary, and this choice keeps them from flipping between measurements.
     coordinates *= np.where((coordinates**3).sum(0) < 0, -1, 1) / (abs(coordinates).max() or 1)
-    return np.hstack([coordinates, marks]).astype(np.float32)
+    return np.hstack([coordinates, marks])[:: map_stride(len(sketch))].astype(np.float32)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_geom.functional._arithmetic import check_same_rows, full_precision
-from lightning_geom.functional._cloud import DENSE_ROWS, Cloud, PointCloud
+from lightning_geom.functional._cloud import Cloud, PointCloud, covariance_square
 
 
 class GramOnly(Cloud):
@@ -27,18 +27,12 @@ def rows_with(gram: Tensor) -> Tensor:
 
 def _gram_product(a: Cloud, b: Cloud) -> Tensor:
     """Frobenius product of two centred Gram matrices."""
-    if a.dense or not isinstance(a, PointCloud) or not isinstance(b, PointCloud):
-        x, y = a.gram.flatten(-2), b.gram.flatten(-2)
-        return x @ y if x.ndim == 1 else (x * y).sum(-1)
-    total = a.spreads.new_zeros(())
-    for x in a.centred.split(DENSE_ROWS, 1):
-        for y in b.centred.split(DENSE_ROWS, 1):
-            pieces = zip(x.split(DENSE_ROWS), y.split(DENSE_ROWS), strict=True)
-            cross = total.new_zeros(x.shape[1], y.shape[1])
-            for left, right in pieces:
-                cross.addmm_(left.double().T, right.double())
-            total += cross.square_().sum()
-    return total
+    if a is b:
+        return a.gram_square
+    if isinstance(a, PointCloud) and isinstance(b, PointCloud) and a.is_narrow and b.is_narrow:
+        return covariance_square(a, b)
+    x, y = a.gram.flatten(-2), b.gram.flatten(-2)
+    return x @ y if x.ndim == 1 else (x * y).sum(-1)
 
 
 def _hsic(a: Cloud, b: Cloud) -> Tensor:
@@ -62,7 +56,7 @@ def cka(a: Cloud, b: Cloud) -> Tensor:
 
 
 def effective_dimension(cloud: Cloud) -> Tensor:
-    return cloud.spreads.sum(-1).square() / _gram_product(cloud, cloud)
+    return cloud.spreads.sum(-1).square() / cloud.gram_square
 
 
 def effective_rank(cloud: PointCloud) -> Tensor:

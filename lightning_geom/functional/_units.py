@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_geom.functional._arithmetic import as_rows, full_precision
+from lightning_geom.functional._arithmetic import as_rows, chunk_length, full_precision
 
 _DEAD_RANGE = 1e-3
 
@@ -42,6 +42,13 @@ class Units(NamedTuple):
         return Units(self.entries.sum(), self.squares.sum(), self.magnitudes.sum(), self.low.amin(0), self.high.amax(0))
 
 
+def _magnitudes(x: Tensor, axes: list[int]) -> Tensor:
+    """On a CPU this is several times as fast as the 1-norm, if the temporary stays in the cache."""
+    if not x.is_cpu:
+        return torch.linalg.vector_norm(x, 1, axes)
+    return torch.cat([part.abs().sum(axes) for part in x.split(chunk_length(x))])
+
+
 def sample_units(x: Tensor, unit_axis: int, mask: Tensor | None = None) -> Units:
     """The `Units` of each sample of a real tensor. `mask` marks the real positions on the second axis."""
     x = x.detach().to(torch.promote_types(x.dtype, torch.float32))
@@ -56,7 +63,7 @@ def sample_units(x: Tensor, unit_axis: int, mask: Tensor | None = None) -> Units
         low, high = x.where(real, math.inf).amin(others), x.where(real, -math.inf).amax(others)
         x = x.where(real, 0)
     # Float32 sums are exact enough over one unit of one sample.
-    parts = (entries, *(torch.linalg.vector_norm(x, order, others) for order in (2, 1)), low, high)
+    parts = (entries, torch.linalg.vector_norm(x, 2, others), _magnitudes(x, others), low, high)
     device = torch.device("cpu") if x.device.type == "mps" else x.device  # It has no float64.
     entries, lengths, magnitudes, low, high = (part.to(device).double() for part in parts)
     return Units(entries, lengths.square().sum(1), magnitudes.sum(1), low, high)

@@ -7,17 +7,18 @@ from typing import Any
 from lightning_geom.measurement.options import Options
 from lightning_geom.probing.ranks.group import Ranks
 from lightning_geom.probing.samples.probe import Batching, Draw, Probe, draw_probe
-from lightning_geom.probing.samples.sources import is_stream
+from lightning_geom.probing.samples.sources import is_stream, most_samples
 
 
 @dataclass(frozen=True)
 class Data:
-    """`draw(batching, largest_batch)` gives the probe on every rank. If `can_rebatch`, it may be called again."""
+    """`draw(batching, chosen_size)` gives the probe on every rank. If `can_rebatch`, it may be called again."""
 
     draw: Callable[[Batching, int | None], Probe]
     origin: str
     split: str | None = None
     can_rebatch: bool = False
+    most_samples: int | None = None  # In a batch, if its size is ours to choose.
 
 
 def on_first_rank(ranks: Ranks, draw: Callable[[], Probe]) -> Probe:
@@ -38,8 +39,8 @@ def drawn_from(
     def check_size(need: int) -> None:
         options.check_memory(need, "a smaller `probe_size`")
 
-    def draw(batching: Batching, largest_batch: int | None) -> Probe:
+    def draw(batching: Batching, chosen_size: int | None) -> Probe:
         request = Draw(options.probe_size, options.seed, options.label_fn, origin, batching, check_size)
-        return on_first_rank(ranks, lambda: draw_probe(data, request, batch_size, largest_batch))
+        return on_first_rank(ranks, lambda: draw_probe(data, request, batch_size, chosen_size))
 
-    return Data(draw, origin, split, can_rebatch=not is_stream(data))
+    return Data(draw, origin, split, not is_stream(data), most_samples(data, batch_size))

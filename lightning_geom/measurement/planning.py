@@ -4,12 +4,16 @@ from contextlib import suppress
 
 from lightning_geom._errors import is_out_of_memory
 from lightning_geom.measurement.data import Data
-from lightning_geom.measurement.memory import held_bytes, needed_bytes, pass_bytes, weight_bytes
+from lightning_geom.measurement.memory import held_bytes, needed_bytes, weight_bytes
 from lightning_geom.measurement.options import Options
 from lightning_geom.probing.layers.layout import REORDERED
 from lightning_geom.probing.layers.plan import Plan, Request, make_plan
 from lightning_geom.probing.runtime import Runtime
 from lightning_geom.probing.samples.probe import Batching, Probe
+
+# Of a pass. Past this on a CPU, tensors leave the cache, and each new one is fetched from the system page by page.
+_FAST_CPU_BYTES, _FAST_DEVICE_BYTES = 24 * 2**20, 256 * 2**20
+_FEWEST_SAMPLES = 4
 
 
 def _working_plan(runtime: Runtime, probe: Probe, data: Data, options: Options, all_blocks: bool) -> tuple[Probe, Plan]:
@@ -52,6 +56,20 @@ def _working_plan(runtime: Runtime, probe: Probe, data: Data, options: Options, 
     return first
 
 
+def _batch_size(runtime: Runtime, probe: Probe, plan: Plan, data: Data, fitting: int) -> int | None:
+    """Another size, if the batches do not fit in memory or are much too large or small to be fast."""
+    present = max(probe.counts)
+    if data.most_samples is None or plan.depends_on_batches:
+        return fitting if 0 < fitting < present else None
+    if runtime.device.type == "cpu":
+        fastest = max(_FEWEST_SAMPLES, _FAST_CPU_BYTES // plan.sample_bytes)
+    else:
+        fastest = max(present, _FAST_DEVICE_BYTES // plan.sample_bytes)
+    size = min(fastest, fitting, data.most_samples, probe.size)
+    is_worth_a_draw = fitting < present or not present / 2 < size < 2 * present
+    return size if size > 0 and is_worth_a_draw else None
+
+
 def plan_measurement(runtime: Runtime, probe: Probe, data: Data, options: Options) -> tuple[Probe, Plan]:
     """The plan, with the probe that it is for: the same samples, perhaps in other batches."""
     probe, plan = _working_plan(runtime, probe, data, options, all_blocks=True)
@@ -59,6 +77,7 @@ def plan_measurement(runtime: Runtime, probe: Probe, data: Data, options: Option
     if plan.has_extra_blocks and runtime.ranks.broadcast(need > options.max_memory_gib * 2**30):
         probe, plan = _working_plan(runtime, probe, data, options, all_blocks=False)
     room = runtime.ranks.broadcast(options.max_memory_gib * 2**30 - held_bytes(runtime.model, probe, plan, options))
-    if plan.sample_bytes <= room < pass_bytes(probe, plan) and data.can_rebatch and len(probe.trials) > 1:
-        probe = data.draw("even", int(room // plan.sample_bytes))
+    if data.can_rebatch and len(probe.trials) > 1:
+        size = _batch_size(runtime, probe, plan, data, int(room // plan.sample_bytes))
+        probe = probe if size is None else data.draw("even", size)
     return probe, plan

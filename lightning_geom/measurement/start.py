@@ -27,7 +27,7 @@ def _triangle(count: int, device: torch.device) -> tuple[Tensor, Tensor]:
 def pack_start(cloud: PointCloud) -> Tensor:
     """Centred rows (2-D) or the upper triangle of their Gram matrix (1-D), at unit scale."""
     radius = cloud.radius.where(cloud.radius != 0, 1)
-    if cloud.dense and 2 * cloud.rows.shape[1] > len(cloud):
+    if not cloud.is_narrow:
         return cloud.gram.take(_triangle(len(cloud), cloud.rows.device)[0]).div_(radius**2).float()
     return (cloud.centred / radius).float()
 

@@ -24,6 +24,7 @@ from lightning_geom.probing.runtime import Runtime
 from lightning_geom.probing.samples.batches import Batch
 from lightning_geom.probing.samples.labels import Columns, LabelFn, read_columns
 from lightning_geom.probing.samples.probe import Probe
+from lightning_geom.probing.state.journal import unjournaled
 
 T = TypeVar("T")
 
@@ -132,15 +133,16 @@ def capture(runtime: Runtime, plan: Plan, probe: Probe, wanted: Pass) -> Capture
     entrances = plan.entrances if wanted.reads_moments else []
 
     def take(samples: range, tap: Tap, tensor: Tensor, mask: Tensor | None) -> None:
+        length = max(0, probe.size - samples.start)
         if wanted.reads_moments and (tap.name in plan.fixed_inputs or tap in entrances):
-            own = sample_moments(tensor, mask)[: max(0, probe.size - samples.start)]
-            moments.setdefault(tap.name, {})[samples.start] = own
+            moments.setdefault(tap.name, {})[samples.start] = sample_moments(tensor, mask)[:length]
         if tap in entrances:
             return
-        store.add(tap, *wanted.points.rows(tap, tensor, mask, samples))
-        if wanted.reads_units and tap.name not in kept_whole and samples.start < probe.size:
-            found = _batch_units(tap, tensor, mask, probe.size - samples.start)
-            units[tap.name] = _merged([*units.get(tap.name, ()), found])
+        first, rows = wanted.points.rows(tap, tensor, mask, samples)  # The user's `pooling` may run here.
+        with unjournaled():
+            store.add(tap, first, rows)
+            if wanted.reads_units and tap.name not in kept_whole and length:
+                units[tap.name] = _merged([*units.get(tap.name, ()), _batch_units(tap, tensor, mask, length)])
 
     def read(start: int, count: int, batch: Any) -> None:
         if wanted.reads_labels and start < probe.size:

@@ -58,6 +58,7 @@ class Plan:
     step_fails: bool  # Before some or all of its modules have run.
     loses_order: bool  # Layers are left out because the model reorders its samples.
     talks_to_ranks: bool
+    depends_on_batches: bool  # Rows depend on their batch mates or on random draws, and so on the batch size.
     first_state: dict[tuple[str, str], Any]  # What carries rows from one batch to the next, as it was at first.
     sample_bytes: int  # Roughly the most that a pass holds at once, for each sample.
     pairs: tuple[str, str] | None
@@ -221,6 +222,7 @@ class _Planner:
             summary=wording.summary(survey, taps, request.pooling, request.reads_tokens) | {"hint": hint},
             step_fails=stops_short(survey) or self._step_failed,
             loses_order=any(survey.rows(place).problem == REORDERED for place in automatic.unreadable),
+            depends_on_batches=any(survey.rows(t.place).mixes_samples or survey.is_random(t.place) for t in taps),
             sample_bytes=facts.sample_bytes(survey, taps),
             first_state=facts.first_state(survey),
             talks_to_ranks=survey.trace.observed.talks_to_ranks and not self._runtime.sharded,

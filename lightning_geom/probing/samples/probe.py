@@ -86,8 +86,8 @@ class Probe:
 class WholeSet(Probe):
     """Every sample of a source, in its order. Each rank reads its own batches when they are due, and keeps none."""
 
-    def __init__(self, source: Source, batching: Batching, largest_batch: int | None) -> None:
-        source.batch_size = min(source.batch_size, largest_batch or source.batch_size)
+    def __init__(self, source: Source, batching: Batching, chosen_size: int | None) -> None:
+        source.batch_size = chosen_size or source.batch_size
         self._source, self._groups = source, _groups(source, list(source.indices), batching)
         (example,) = source.read(self._groups[:1])
         trials = _trial_batches(source, list(source.indices[: source.loader_batch_size + 5]), batching)
@@ -196,13 +196,13 @@ def _read_probe(source: Source, positions: list[int], draw: Draw) -> Probe:
     return probe
 
 
-def draw_probe(data: Any, draw: Draw, batch_size: int | None, largest_batch: int | None) -> Probe:
-    """`batch_size` is for data that come with no loader, and `largest_batch` limits any that can be indexed."""
+def draw_probe(data: Any, draw: Draw, batch_size: int | None, chosen_size: int | None) -> Probe:
+    """`batch_size` is the user's, for data that come with no loader. `chosen_size` is for any that can be indexed."""
     size, origin = draw.size, draw.origin
     if is_stream(data):
         return Probe.of(draw.take(read_stream(data, draw.seed, batch_size)), size, f"the start of {origin}")
     source = open_source(data, draw.seed, batch_size)
-    source.batch_size, total = min(source.batch_size, largest_batch or source.batch_size), len(source.indices)
+    source.batch_size, total = chosen_size or source.batch_size, len(source.indices)
     positions = list(islice(shuffled(total, draw.seed), size))
     if source.ready_batched or total == 0:
         return Probe.of(draw.take(source.read([[source.indices[position]] for position in positions])), size, origin)

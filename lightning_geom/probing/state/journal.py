@@ -1,12 +1,13 @@
 """Undoing writes to the user's tensors, at the cost of copying only what is written."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 
 def local_part(tensor: Tensor) -> Tensor:
@@ -48,6 +49,11 @@ def written(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> It
     return operands(
         args[place] if place < len(args) else kwargs.get(name) for place, name in _written_arguments(operation)
     )
+
+
+def unjournaled() -> AbstractContextManager[None]:
+    """For our own operations inside a pass, each of which would else go through Python."""
+    return _disable_current_modes()
 
 
 class Journal(TorchDispatchMode):

@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -19,12 +20,16 @@ def main() -> None:
     parser.add_argument("checkpoint", type=Path, help="a cifar_cnn that train.py trained on it")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--only", nargs="+", choices=list(SUITE), default=list(SUITE))
+    parser.add_argument("--package", type=Path, help="a checkout of another version, to measure in place of this one")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(arguments.device, arguments.checkpoint, Path(folder) / "splits.pt")
         torch.save(image_folder(arguments.cifar10, 32), bench.splits_file)
         print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {arguments.device}\n")
         print("| Work | Measured | Target | Met |\n|---|---|---|---|")
+        if arguments.package is not None:  # The new processes inherit the search path.
+            (Path(folder) / "lightning_geom").symlink_to(arguments.package.resolve() / "lightning_geom")
+            sys.path.insert(0, folder)
         for name in arguments.only:
             # A new process for each, so that peak memory is its own.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

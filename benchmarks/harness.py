@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_geom.experiments import initialisation, models
 from lightning_geom.experiments.datamodule import Data
@@ -64,6 +64,14 @@ class Bench:
         if self.device.type == "cuda":
             return torch.cuda.max_memory_allocated() / 2**30
         return process_bytes("VmHWM") / 2**30
+
+
+def deep_network(device: torch.device, layers: int = 16) -> tuple[nn.Module, tuple[Tensor, Tensor]]:
+    """ReLU layers of width 256, and 1,024 samples of ten classes."""
+    torch.manual_seed(0)
+    net = nn.Sequential(*(part for _ in range(layers) for part in (nn.Linear(256, 256), nn.ReLU())))
+    initialisation.he(net)
+    return net.to(device), (torch.randn(1024, 256), torch.randint(10, (1024,)))
 
 
 def release_freed_memory() -> None:

@@ -1,78 +1,100 @@
-"""One measurement against the bare forward pass, and the sketch against exact."""
+"""One measurement against the work that it cannot avoid."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from benchmarks.harness import Bench, Row
-from lightning_geom import measure
+import lightning_geom
+from benchmarks.harness import Bench, Row, deep_network
 from lightning_geom.experiments import initialisation, models
-from lightning_geom.measurement.options import MAX_FEATURES
-from lightning_geom.metrics._resolve import resolve_metrics
-from lightning_geom.probing.layers.sketch import Sketch
-from lightning_geom.probing.samples.sources import DEFAULT_BATCH_SIZE
+
+
+def _against(
+    bench: Bench, work: str, floor: Callable[[], Any], net: nn.Module, data: Any, limit: float, **options: Any
+) -> Iterator[Row]:
+    """A later measurement, as in training, beside a whole `measure`, which also studies the model and the input."""
+    bench.reset_peak()
+    floor()
+    before = bench.peak_gib()
+    works = {"first": partial(lightning_geom.measure, net, data, **options)}
+    if hasattr(lightning_geom, "Tracker"):
+        works["later"] = lightning_geom.Tracker(net, data, **options).measure
+        works["later"]()
+    least, *times = bench.race(3, floor, *works.values())
+    ratios = [f"{which} {time / least:.2f}x ({time:.3g} s)" for which, time in zip(works, times, strict=True)]
+    measured = f"{', '.join(ratios)}, against {least:.3g} s; {bench.peak_gib() - before:.2f} GiB more"
+    yield Row(work, measured, f"{limit}x", max(times) / least <= limit)
+
+
+def _fastest_pass(bench: Bench, net: nn.Module, x: Tensor) -> tuple[Callable[[], None], int]:
+    """The bare forward pass at its best batch size."""
+
+    @torch.no_grad()
+    def forward(size: int, count: int | None = None) -> None:
+        for batch in x[:count].split(size):
+            net(batch.to(bench.device))
+
+    sizes, count = ((2, 4, 8, 16, 64), 64) if bench.device.type == "cpu" else ((64, 256), 256)
+    times = bench.race(2, *(partial(forward, size, count) for size in sizes))
+    best = sizes[times.index(min(times))]
+    return partial(forward, best), best
 
 
 def _against_forward(
-    bench: Bench, name: str, net: nn.Module, size: int, count: int, limit: float, layers: list[str] | None = None
+    bench: Bench, name: str, net: nn.Module, data: tuple[Tensor, ...], limit: float, **options: Any
 ) -> Iterator[Row]:
-    data = bench.data(32)
-    small, labels = data.held_out(count)
-    x = small if size == 32 else nn.functional.interpolate(small, size, mode="bilinear")
-    net = net.to(bench.device).eval()
-
-    @torch.no_grad()
-    def bare(count: int = count) -> None:
-        for batch in x[:count].split(DEFAULT_BATCH_SIZE):
-            net(batch.to(bench.device))
-
-    bench.reset_peak()
-    bare(DEFAULT_BATCH_SIZE)
-    before = bench.peak_gib()
-    floor, ours = bench.race(5 if size == 32 else 1, bare, lambda: measure(net, (x, labels), layers=layers))
-    extra = bench.peak_gib() - before
-    yield Row(
-        f"One measurement: {name}, {count:,} samples",
-        f"{ours / floor:.2f}x ({ours:.3g} s against {floor:.3g} s), {extra:.2f} GiB more",
-        f"{limit}x, 1 GiB",
-        ours / floor <= limit and extra <= 1,
-    )
+    forward, size = _fastest_pass(bench, net.to(bench.device).eval(), data[0])
+    work = f"{name}, {len(data[0]):,} samples, over the forward pass in batches of {size}"
+    yield from _against(bench, work, forward, net, data, limit, **options)
 
 
-def resnet(bench: Bench) -> Iterator[Row]:
-    yield from _against_forward(bench, "ResNet-18 at 224 pixels", models.resnet18((3, 224, 224), 10), 224, 1024, 1.25)
+def _large_images(bench: Bench, count: int) -> tuple[Tensor, Tensor]:
+    small, labels = bench.data().held_out(count)
+    return nn.functional.interpolate(small, 224, mode="bilinear").contiguous(), labels
+
+
+def layers(bench: Bench) -> Iterator[Row]:
+    net, data = deep_network(bench.device)
+    rows, out = data[0].to(bench.device), torch.empty(1024, 1024, device=bench.device)
+
+    def products() -> None:
+        for _ in range(16):
+            torch.mm(rows, rows.T, out=out)
+
+    yield from _against(bench, "16 layers of width 256, over their Gram products", products, net, data, 12)
 
 
 def cifar_cnn(bench: Bench) -> Iterator[Row]:
-    yield from _against_forward(bench, "`cifar_cnn`", bench.trained(), 32, 1024, 2.5)
+    yield from _against_forward(bench, "`cifar_cnn`", bench.trained(), bench.data().held_out(1024), 1.6)
+
+
+def _with_statistics(net: nn.Module, x: Tensor) -> nn.Module:
+    """As after some training, so that no measurement has to estimate BatchNorm's statistics."""
+    torch.optim.swa_utils.update_bn([x[:16]], net)
+    return net
+
+
+def resnet(bench: Bench) -> Iterator[Row]:
+    data, limit = _large_images(bench, 256), 1.15 if bench.device.type == "cpu" else 2
+    net = _with_statistics(models.resnet18((3, 224, 224), 10), data[0])
+    yield from _against_forward(bench, "ResNet-18 at 224 pixels", net, data, limit)
 
 
 def vgg(bench: Bench) -> Iterator[Row]:
     net = models.vgg19((3, 224, 224), 10)
     initialisation.he(net)
     relus = [f"features.{name}" for name, layer in net.features.named_children() if isinstance(layer, nn.ReLU)]
-    yield from _against_forward(bench, "VGG-19 at 224 pixels, 16 ReLUs", net, 224, 256, 1.15, relus)
-
-
-@torch.no_grad()
-def sketch(bench: Bench) -> Iterator[Row]:
-    net, (x, labels) = bench.trained(), bench.data().held_out(1024)
-    sketched, exact = (measure(net, (x, labels), max_features=width) for width in (MAX_FEATURES, None))
-    distances, gaps = [], {}
-    for layer in sketched.sketched:
-        rows = net[: 1 + list(dict(net.named_children())).index(layer)](x.to(bench.device)).flatten(1)
-        folded = Sketch(MAX_FEATURES, seed=0).into(rows.new_empty(len(rows), MAX_FEATURES), rows)
-        ratio = torch.cdist(folded.double(), folded.double()) / torch.cdist(rows.double(), rows.double())
-        distances.append(float((ratio[tuple(torch.triu_indices(1024, 1024, 1))] - 1).square().mean().sqrt()))
-        for name in (name for entry in resolve_metrics("default") for name in entry.logged if name != "cka_to_start"):
-            ours, true = sketched.scalars[layer][name], exact.scalars[layer][name]
-            gaps[name] = max(gaps.get(name, 0), abs(ours - true) / (1 if name == "knn_accuracy" else true))
-    accuracy = gaps.pop("knn_accuracy")
-    worst = max(gaps, key=gaps.__getitem__)
-    yield Row(
-        "The sketch against exact, trained `cifar_cnn`, worst layer",
-        f"distances {max(distances):.2%} RMS; starred {gaps[worst]:.2%} (`{worst}`); accuracy {accuracy:.3f}",
-        "1%; 2%; 0.02",
-        max(distances) <= 0.01 and gaps[worst] <= 0.02 and accuracy <= 0.02,
+    yield from _against_forward(
+        bench, "VGG-19 at 224 pixels, 16 ReLUs", net, _large_images(bench, 64), 1.15, layers=relus
     )
+
+
+def language_model(bench: Bench) -> Iterator[Row]:
+    from transformers import AutoModelForCausalLM
+
+    net = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", use_cache=False)
+    ids = torch.randint(net.config.vocab_size, (256, 128), generator=torch.Generator().manual_seed(0))
+    yield from _against_forward(bench, "distilgpt2 with its head, 128 tokens", net, (ids,), 1)

@@ -2,28 +2,31 @@
 
 import logging
 import warnings
+from importlib import import_module
 
-from benchmarks import boundary, measuring, page, training
 from benchmarks.harness import Bench, Row
 
+# Each is imported only when it runs, since an earlier version of the package lacks what some need.
 SUITE = {
-    benchmark.__name__: benchmark
-    for benchmark in (
-        measuring.resnet,
-        measuring.cifar_cnn,
-        measuring.vgg,
-        training.epoch,
-        training.delve,
-        measuring.sketch,
-        boundary.boundary,
-        boundary.scaling,
-        training.repeated,
-        page.page,
-    )
+    "layers": "measuring",
+    "operations": "operations",
+    "cifar_cnn": "measuring",
+    "resnet": "measuring",
+    "vgg": "measuring",
+    "language_model": "measuring",
+    "two_ranks": "ranks",
+    "epoch": "training",
+    "stable_pretraining": "rival",
+    "budget": "training",
+    "repeated": "training",
+    "sketch": "sketching",
+    "boundary": "boundary",
+    "scaling": "boundary",
+    "page": "page",
 }
 
 
 def run(name: str, bench: Bench) -> list[Row]:
     logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", module="lightning\\.")
-    return list(SUITE[name](bench))
+    return list(getattr(import_module(f"benchmarks.{SUITE[name]}"), name)(bench))

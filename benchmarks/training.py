@@ -1,9 +1,8 @@
 """What the callback costs inside a Trainer."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -14,18 +13,20 @@ from torch.utils.data import DataLoader, Subset
 from benchmarks.harness import Bench, Row, process_bytes, release_freed_memory
 from lightning_geom import GeometryMonitor
 from lightning_geom.experiments.classifier import Classifier
+from lightning_geom.experiments.datamodule import Data
 
 
-def _fit(bench: Bench, callbacks: list[Callback], samples: int | None = None, **options: Any) -> None:
-    """Epoch 0 is a short warm-up, and epoch 1 has `samples`, by default all."""
-    data = bench.data()
+def fit(
+    bench: Bench, data: Data, callbacks: list[Callback], kind: type[Classifier] = Classifier, **options: Any
+) -> None:
+    """Epoch 0 is a short warm-up, and the others are whole."""
 
     def train_dataloader() -> DataLoader[Any]:
-        count = samples or len(data.splits.train) if data.trainer.current_epoch else 1000
-        return DataLoader(Subset(data.splits.train, range(0, 50_000, 50_000 // count)), 100, shuffle=True)
+        stride = 1 if data.trainer.current_epoch else 50
+        return DataLoader(Subset(data.splits.train, range(0, len(data.splits.train), stride)), 100, shuffle=True)
 
     data.train_dataloader = train_dataloader
-    model = Classifier(bench.trained().train(), partial(torch.optim.SGD, lr=1e-3, momentum=0.9), one_cycle=False)
+    model = kind(bench.trained().train(), partial(torch.optim.SGD, lr=1e-3, momentum=0.9), one_cycle=False)
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
     with tempfile.TemporaryDirectory() as folder:
         Trainer(
@@ -38,61 +39,60 @@ def _fit(bench: Bench, callbacks: list[Callback], samples: int | None = None, **
         ).fit(model, data)
 
 
-class _EpochClock(Callback):
-    def __init__(self, bench: Bench) -> None:
-        self.bench, self.seconds = bench, 0.0
+class HookClock(Callback):
+    """Put it last. From the first batch on, it times the hooks of these `kinds` of callback, and the last epoch."""
+
+    def __init__(self, bench: Bench, *kinds: type) -> None:
+        self._bench, self._kinds, self._start, self._before = bench, kinds, 0.0, 0.0
+        self.first_batch = self.epoch = self.in_epoch = self.in_all = 0.0
+
+    def _timed(self, hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self.in_all += self._bench.seconds(partial(hook, *args, **kwargs))
+
+    def on_train_start(self, trainer: Any, _: Any) -> None:
+        for callback in (callback for callback in trainer.callbacks if isinstance(callback, self._kinds)):
+            for name in (name for name in dir(Callback) if name.startswith("on_")):
+                setattr(callback, name, partial(self._timed, getattr(callback, name)))
+        self.first_batch = self._bench.now()
 
     def on_train_epoch_start(self, *_: Any) -> None:
-        self.start = self.bench.now()
+        self._start, self._before = self._bench.now(), self.in_all
 
     def on_train_epoch_end(self, *_: Any) -> None:
-        self.seconds = self.bench.now() - self.start
+        self.epoch, self.in_epoch = self._bench.now() - self._start, self.in_all - self._before
+
+    @property
+    def added(self) -> float:
+        """To the epoch."""
+        return self.in_epoch / (self.epoch - self.in_epoch)
 
 
-def _epoch_seconds(bench: Bench, callbacks: list[Callback], samples: int | None = None) -> float:
-    clock = _EpochClock(bench)
-    _fit(bench, [*callbacks, clock], samples)
-    return clock.seconds
+def _timed_fit(bench: Bench, monitor: GeometryMonitor, **options: Any) -> HookClock:
+    clock = HookClock(bench, GeometryMonitor)
+    fit(bench, bench.data(), [monitor, clock], **options)
+    return clock
 
 
 def epoch(bench: Bench) -> Iterator[Row]:
-    class Timed(GeometryMonitor):
-        seconds = 0.0
-
-        def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
-            hook = partial(super().on_train_batch_end, trainer, *args)
-            if trainer.is_last_batch:
-                self.seconds = bench.seconds(hook)
-            else:
-                hook()
-
-    bare, monitored = _epoch_seconds(bench, []), _epoch_seconds(bench, [monitor := Timed()])
+    """Two epochs differ by more than the callback costs, so its hooks are timed inside each."""
+    best = min((_timed_fit(bench, GeometryMonitor()) for _ in range(3)), key=lambda clock: clock.added)
     yield Row(
         "A float32 CIFAR-10 epoch with the default callback",
-        f"{monitored / bare - 1:+.1%} ({monitored:.4g} s against {bare:.4g} s); "
-        f"the measurement took {monitor.seconds:.3g} s",
-        "+3%",
-        monitored / bare <= 1.03,
+        f"{best.added:+.1%} ({best.in_epoch:.3g} s of {best.epoch:.4g} s)",
+        "+1.5%",
+        best.added <= 0.015,
     )
 
 
-class _Delve(Callback):
-    def on_train_start(self, trainer: Trainer, model: Classifier) -> None:
-        from delve import SaturationTracker
-
-        self.tracker = SaturationTracker(f"{trainer.log_dir}-delve", "csv", model, device=str(model.device))
-
-    def on_train_epoch_end(self, *_: Any) -> None:
-        self.tracker.add_saturations()
-
-
-def delve(bench: Bench) -> Iterator[Row]:
-    work = "A fifth of that epoch with delve's `SaturationTracker`"
-    if find_spec("delve") is None:
-        yield Row(work, "delve is not installed")
-        return
-    bare, tracked = (_epoch_seconds(bench, callbacks, 10_000) for callbacks in ([], [_Delve()]))
-    yield Row(work, f"{tracked / bare - 1:+.1%} ({tracked:.3g} s against {bare:.3g} s)")
+def budget(bench: Bench) -> Iterator[Row]:
+    clock = _timed_fit(bench, monitor := GeometryMonitor(budget=0.02), max_epochs=-1, max_steps=2000)
+    share = clock.in_all / (bench.now() - clock.first_batch)
+    yield Row(
+        "2,000 steps of `cifar_cnn` with `budget=0.02`: time spent after the first measurement",
+        f"{share:.1%} ({clock.in_all:.3g} s), at steps {', '.join(str(s.step) for s in monitor.history)}",
+        "2.5%",
+        share <= 0.025,
+    )
 
 
 class _Memory(Callback):
@@ -107,6 +107,12 @@ class _Memory(Callback):
 
 def repeated(bench: Bench) -> Iterator[Row]:
     memory = _Memory()
-    _fit(bench, [GeometryMonitor(every_n_steps=1, report=False), memory], max_steps=115, limit_val_batches=1)
+    fit(
+        bench,
+        bench.data(),
+        [GeometryMonitor(every_n_steps=1, report=False), memory],
+        max_steps=115,
+        limit_val_batches=1,
+    )
     growth = (memory.bytes[114] - memory.bytes[14]) / 100 / 1e6
     yield Row("100 measurements of `cifar_cnn` in a row", f"{growth:.2f} MB each", "1 MB", growth < 1)

@@ -89,6 +89,36 @@ def test_batches_shrink_until_the_pass_fits():
     assert max(sizes) == 7  # Eight would fit, at three tensors of 400 kB for each, but the rows need room too.
 
 
+class Attends(nn.Module):
+    """Its largest tensor, of 3 MB for each sample, is no module's input or output."""
+
+    def forward(self, x):
+        return x[:, :, None].expand(-1, -1, 100_000).sin().mean(2)
+
+
+class Centres(nn.Module):
+    def forward(self, x):
+        return x - x.mean(0)
+
+
+@pytest.mark.filterwarnings("ignore:.*depends on the other samples")
+@pytest.mark.parametrize(
+    ("first", "data", "size"),
+    [
+        (nn.Identity(), vectors(300), 300),
+        (nn.Identity(), TensorDataset(*vectors(300)), 300),
+        (nn.Identity(), loader(vectors(300), 10), 10),
+        (Attends(), vectors(300), 4),
+        (Centres(), vectors(300), 60),
+    ],
+)
+def test_without_a_loader_the_batch_size_follows_from_the_memory_of_the_pass(first, data, size):
+    sizes = sizes_of(net := nn.Sequential(first, nn.Linear(8, 9), nn.Tanh()))
+    found = measure(net, data)
+    assert max(sizes) == size
+    assert_same_scalars(found, measure(net, loader(vectors(300), 60)), 1e-4)
+
+
 def test_a_copy_of_the_weights_counts():
     model = m.Plain()
     model.table = nn.Parameter(torch.zeros(2**22), requires_grad=False)

@@ -1,58 +1,20 @@
 """The accelerator's path, taken on a CPU: the same numbers, few operations, and hardly a wait."""
 
-from collections import Counter
-from contextlib import contextmanager
-from unittest.mock import patch
-
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks.counting import counted
 from lightning_geom import Tracker, functional, measure
-from lightning_geom.measurement.evaluation import Evaluation
 from lightning_geom.probing.samples.batches import Batch
 from tests import models as m
 from tests import reference
+from tests.test_batch_norm import stack
 from tests.test_functional import HARD
 from tests.test_targets import Towers, two_views
 
 STACKS = "LIGHTNING_GEOM_STACK_LAYERS"
-
-
-class Counts(TorchDispatchMode):
-    """A wait is a read of a value, a result whose shape depends on values, or a copy to the host."""
-
-    def __init__(self):
-        super().__init__()
-        self.operations, self.waits = 0, Counter()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.operations += 1
-        depends = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags)
-        if func is torch.ops.aten.index.Tensor:
-            depends = any(index is not None and index.dtype == torch.bool for index in args[1])
-        if depends or "linalg_eigh" in str(func):
-            self.waits[str(func)] += 1
-        return func(*args, **(kwargs or {}))
-
-    @contextmanager
-    def of(self, owner, method):
-        """Count inside that method alone. On a CPU, the copies to the host reach no dispatch mode."""
-        original = getattr(owner, method)
-
-        def counted(name):
-            return patch.object(
-                torch.Tensor, name, lambda t: self.waits.update([name]) or getattr(torch._C.TensorBase, name)(t)
-            )
-
-        def run(*arguments):
-            with self, counted("numpy"), counted("tolist"):
-                return original(*arguments)
-
-        with patch.object(owner, method, run):
-            yield self
 
 
 def deep(layers, width=256):
@@ -64,19 +26,29 @@ def deep(layers, width=256):
 
 def test_operations_and_waits(monkeypatch):
     monkeypatch.setenv(STACKS, "1")
-    data, counts = (torch.randn(300, 256), torch.randint(10, (300,))), {}
+    data, counts = (torch.randn(1024, 256), torch.randint(10, (1024,))), {}
     for layers in (16, 32):
-        tracker = Tracker(deep(layers), data, layers=nn.ReLU)
-        for which in ("first", "later"):
-            with Counts().of(Evaluation, "run") as counts[layers, which]:
-                assert len(tracker.measure().scalars) == 1 + layers
-    assert 500 < counts[16, "later"].operations <= 4000
-    for which in ("first", "later"):
-        assert 0 < counts[16, which].waits.total() <= 20 and counts[16, which].waits == counts[32, which].waits
-    monkeypatch.delenv(STACKS)
-    with Counts().of(Evaluation, "run") as one_by_one:
+        tracker = Tracker(net := deep(layers), data, layers=nn.ReLU)
         tracker.measure()
-    assert one_by_one.waits.total() > 1000, "the count sees waits where there are some"
+        for parameter in net.parameters():
+            parameter.data *= 1.01
+        assert len(tracker.measure().scalars) == 1 + layers
+        counts[layers] = counted(tracker.measure)
+    assert 500 < counts[16].operations <= 4000
+    assert 0 < counts[16].waits.total() <= 20 and counts[16].waits == counts[32].waits
+    monkeypatch.delenv(STACKS)
+    assert counted(tracker.measure).waits.total() > 1000, "the count sees waits where there are some"
+
+
+def test_batch_norm_adds_no_waits_for_each_layer(monkeypatch):
+    monkeypatch.setenv(STACKS, "1")
+    waits = []
+    for layers in (5, 10):
+        tracker = Tracker(net := stack(layers), m.vectors())
+        net(m.vectors()[0])
+        tracker.measure()
+        waits.append(counted(tracker.measure).waits)
+    assert waits[0] == waits[1] and 0 < waits[0].total() <= 20
 
 
 def assert_same(first, second):

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -77,9 +77,15 @@ def chunk_length(rows: Tensor) -> int:
     return max(1, elements // max(1, rows.shape[1:].numel()))
 
 
+def in_chunks(function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+    """A function of each row, for a few rows at a time, so that its temporaries stay small."""
+    length = chunk_length(rows)
+    return function(rows) if len(rows) <= length else torch.cat([function(part) for part in rows.split(length)])
+
+
 def row_norms(rows: Tensor) -> Tensor:
     """Float64 norms, without a float64 copy of all the rows."""
-    return torch.cat([torch.linalg.vector_norm(part.double(), dim=1) for part in rows.split(chunk_length(rows))])
+    return in_chunks(lambda part: torch.linalg.vector_norm(part.double(), dim=1), rows)
 
 
 def seeded(*key: object) -> torch.Generator:

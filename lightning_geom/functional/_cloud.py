@@ -94,7 +94,7 @@ class Cloud:
     def dense(self) -> bool:
         return len(self) <= DENSE_ROWS
 
-    @property
+    @cached_property
     def radius(self) -> Tensor:
         """RMS distance to the centroid."""
         return self.spreads.mean(-1).sqrt()
@@ -285,7 +285,7 @@ class PointCloud(Cloud):
         if self.dtype == torch.float64 or cancelled <= _REDO_SHARE * pairs:
             return False
         self.dtype = torch.float64
-        self._forget("centred", "spreads", "products", "gram", "gram_square")
+        self._forget("centred", "spreads", "products", "gram", "gram_square", "radius")
         return True
 
     def _block(self, own: Tensor, space: Space) -> Tensor:

@@ -1,6 +1,7 @@
 """Quantities of unit rows: how alike a set's directions are, and how two sets of partners line up."""
 
 import math
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -15,10 +16,9 @@ _TIED = 1e-13
 
 def cosine_results(cloud: PointCloud) -> Results:
     """The squared norm of the sum of n unit rows is n plus the cosines of all n (n - 1) ordered pairs."""
-    is_zero, length = cloud.norms == 0, chunk_length(cloud.rows)
-    inverse = cloud.norms.reciprocal().masked_fill_(is_zero, 0)
+    inverse, length = cloud.norms.reciprocal().nan_to_num_(math.nan, posinf=0), chunk_length(cloud.rows)
     parts = zip(inverse.split(length), cloud.rows.split(length), strict=True)
-    total, count = torch.stack([scale @ rows.double() for scale, rows in parts]).sum(0), (~is_zero).sum()
+    total, count = reduce(Tensor.add_, (rows.double().T @ scale for scale, rows in parts)), cloud.norms.count_nonzero()
     mean = masked((total @ total - count) / (count * (count - 1)))
     return Results({"mean_cosine": mean}, skipped={"mean_cosine": len(cloud) - count})
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_geom.functional._arithmetic import as_rows, chunk_length, full_precision
+from lightning_geom.functional._arithmetic import as_rows, full_precision, in_chunks
 
 _DEAD_RANGE = 1e-3
 
@@ -46,7 +46,7 @@ def _magnitudes(x: Tensor, axes: list[int]) -> Tensor:
     """On a CPU this is several times as fast as the 1-norm, if the temporary stays in the cache."""
     if not x.is_cpu:
         return torch.linalg.vector_norm(x, 1, axes)
-    return torch.cat([part.abs().sum(axes) for part in x.split(chunk_length(x))])
+    return in_chunks(lambda part: part.abs().sum(axes), x)
 
 
 def sample_units(x: Tensor, unit_axis: int, mask: Tensor | None = None) -> Units:

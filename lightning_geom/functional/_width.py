@@ -1,7 +1,7 @@
 """Gaussian mean width, from running extremes along fixed directions."""
 
 import math
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 import torch
@@ -41,27 +41,34 @@ class Extent(NamedTuple):
         )
 
 
+def _project(rows: Tensor, num_directions: int, seed: int) -> Tensor:
+    parts = rows.split(_BLOCK, -1)
+    directions = (_directions(seed, num_directions, block, rows.device) for block in range(len(parts)))
+    products = (part @ whole[: part.shape[-1]].to(rows.dtype) for part, whole in zip(parts, directions, strict=True))
+    return reduce(Tensor.add_, products)
+
+
 def extent(cloud: PointCloud, num_directions: int, seed: int) -> Extent:
-    centred = cloud.centred
-    centroid = cloud.rows[0].double() - centred[0]
+    centroid = cloud.rows[0].double() - cloud.centred[0]
     # The centroid is projected apart, in float64, or a large offset would swamp the spread.
-    projections, offset = centred.new_zeros(len(cloud), num_directions), centroid.new_zeros(num_directions)
-    for block, (part, middle) in enumerate(zip(centred.split(_BLOCK, 1), centroid.split(_BLOCK), strict=True)):
-        directions = _directions(seed, num_directions, block, centred.device)[: len(middle)]
-        projections.addmm_(part, directions.to(part.dtype))
-        offset += middle @ directions.double()
+    projections, offset = (_project(rows, num_directions, seed) for rows in (cloud.centred, centroid))
     rows = centroid.new_full((), len(cloud))
     return Extent(rows, cloud.spreads.sum(), projections.amax(0) + offset, projections.amin(0) + offset, centroid)
 
 
-def width_quantities(found: Extent) -> dict[str, Tensor]:
-    widths = found.high - found.low
-    mean = widths.mean()
+def width_quantities(widths: Tensor, radius: Tensor) -> dict[str, Tensor]:
+    """From the width in each direction."""
+    deviation, mean = torch.std_mean(widths)
     return {
         "mean_width": mean,
-        "mean_width_stderr": widths.std() / math.sqrt(len(widths)),
-        "mean_width_normalized": mean / (found.spread / found.rows).sqrt(),
+        "mean_width_stderr": deviation / math.sqrt(len(widths)),
+        "mean_width_normalized": mean / radius,
     }
+
+
+def cloud_widths(cloud: PointCloud, num_directions: int, seed: int) -> dict[str, Tensor]:
+    projections = _project(cloud.centred, num_directions, seed)
+    return width_quantities(projections.amax(0).double() - projections.amin(0), cloud.radius)
 
 
 def check_directions(num_directions: int) -> None:
@@ -84,4 +91,4 @@ def gaussian_mean_width(x: Tensor, num_directions: int = 256, seed: int = 0) -> 
     cloud = PointCloud(x)
     if len(cloud) == 0:
         return cloud.rows.new_tensor(math.nan)
-    return width_quantities(extent(cloud, num_directions, seed))["mean_width"].to(cloud.rows.dtype)
+    return cloud_widths(cloud, num_directions, seed)["mean_width"].to(cloud.rows.dtype)

@@ -55,14 +55,15 @@ class Pending:
 
 
 def fetch(tensors: list[Tensor]) -> list[NDArray[Any]]:
-    """One transfer for each device and type among them."""
+    """Two transfers at most for each device and type among them."""
     groups = defaultdict(list)
     arrays: dict[int, NDArray[Any]] = {}
     for number, tensor in enumerate(tensors):
-        groups[tensor.device, tensor.dtype].append(number)
-    for (_, dtype), numbers in groups.items():
-        joined = torch.cat([tensors[number].flatten() for number in numbers]).detach()
+        groups[tensor.device, tensor.dtype, tensor.ndim == 0].append(number)
+    for (_, dtype, are_scalars), numbers in groups.items():
+        group = [tensors[number] for number in numbers]
+        joined = (torch.stack(group) if are_scalars else torch.cat([tensor.flatten() for tensor in group])).detach()
         whole = (joined.float() if dtype == torch.bfloat16 else joined).cpu().numpy()
-        parts = np.split(whole, np.cumsum([tensors[number].numel() for number in numbers])[:-1])
+        parts = np.split(whole, np.cumsum([tensor.numel() for tensor in group])[:-1])
         arrays |= {number: part.reshape(tensors[number].shape) for number, part in zip(numbers, parts, strict=True)}
     return [arrays[number] for number in range(len(tensors))]

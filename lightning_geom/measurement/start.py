@@ -35,7 +35,9 @@ def pack_start(cloud: PointCloud) -> Tensor:
 def unpack_start(packed: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> PointCloud | GramOnly:
     packed = packed.to(device, non_blocking=True)
     if packed.ndim == 2:
-        return PointCloud(packed, dtype=dtype)
+        cloud = PointCloud(packed, dtype=dtype)
+        cloud.centred = packed.to(cloud.dtype)  # They were centred before they were stored.
+        return cloud
     return GramOnly(packed.take(_triangle(math.isqrt(2 * len(packed)), device)[1]))
 
 

@@ -21,7 +21,7 @@ from lightning_geom.functional._spectrum import cka, effective_dimension, effect
 from lightning_geom.functional._statistics import Results
 from lightning_geom.functional._tessellation import hamming_results
 from lightning_geom.functional._units import unit_quantities
-from lightning_geom.functional._width import extent, width_quantities
+from lightning_geom.functional._width import cloud_widths
 from lightning_geom.metrics._registry import LayerView, register_quantity, stacking
 
 _SIDES = ("farthest_intra", "closest_inter")
@@ -93,7 +93,7 @@ def boundary_distances(layer: LayerView) -> Results:
 )
 def gaussian_mean_width(layer: LayerView, num_directions: int = 256, seed: int | None = None) -> dict[str, Tensor]:
     geometry = layer._geometry
-    return width_quantities(extent(geometry.cloud, num_directions, geometry.samples.seed if seed is None else seed))
+    return cloud_widths(geometry.cloud, num_directions, geometry.samples.seed if seed is None else seed)
 
 
 @stacking

@@ -63,7 +63,9 @@ class GaussianMeanWidth(GeometryMetric):
         rows = self._rows().get("features")
         if rows is None and not len(self.extents):
             return self._undefined()
-        return {name: value.reshape(()).to(self.dtype) for name, value in width_quantities(self._merged(rows)).items()}
+        whole = self._merged(rows)
+        found = width_quantities(whole.high - whole.low, (whole.spread / whole.rows).sqrt())
+        return {name: value.reshape(()).to(self.dtype) for name, value in found.items()}
 
 
 class ParticipationRatio(GeometryMetric):

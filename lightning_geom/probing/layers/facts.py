@@ -48,10 +48,12 @@ def first_state(survey: Survey) -> dict[tuple[str, str], Any]:
 
 
 def sample_bytes(survey: Survey, taps: list[Tap]) -> int:
-    """A module's input and output are alive together, and often one more tensor of that size."""
-    end = max(survey.trace.moment(tap.place) for tap in taps) if survey.caller.is_step else math.inf
-    values = [survey.value(place) for place in survey.places if survey.trace.moment(place) <= end]
-    return 3 * max(math.prod(value.shape) * value.dtype.itemsize for value in values) // survey.trace.count
+    """An operation's input and output are alive together, and often one more tensor of that size."""
+    trace = survey.trace
+    end = max(trace.moment(tap.place) for tap in taps)
+    inside = [call.largest_bytes for call in trace.calls.values() if call.finished <= end]
+    values = [survey.value(place) for place in survey.places if trace.moment(place) <= end]
+    return 3 * max(inside + [math.prod(value.shape) * value.dtype.itemsize for value in values]) // trace.count
 
 
 def after_norms(survey: Survey, taps: list[Tap]) -> dict[str, int]:

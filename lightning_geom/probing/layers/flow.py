@@ -94,6 +94,7 @@ class Observations:
     regression_targets: set[int] = field(default_factory=set)
     used_as_numbers: set[int] = field(default_factory=set)
     compared_with: dict[int, set[int]] = field(default_factory=lambda: defaultdict(set))
+    largest_bytes: int = 0  # Of a tensor that was computed from the batch.
     has_loss: bool = False
     sorts_samples: bool = False
     talks_to_ranks: bool = False
@@ -174,6 +175,8 @@ class Flow(TorchDispatchMode):
                 stored.views[view_of(output)] = lineage
             else:
                 stored.lineage = lineage
+                if lineage.fields:
+                    self.observed.largest_bytes = max(self.observed.largest_bytes, output.numel() * output.itemsize)
                 is_copy = name in _COPIES or (_REDUCTIONS.search(name) and output.numel() == inputs[0].numel())
                 if is_copy and self.identity(inputs[0])[1] == 0:
                     stored.contents = self._stored(inputs[0]).contents

@@ -41,7 +41,7 @@ class Layout:
 
     def arrange(self, tensor: Tensor, count: int, fields: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
         """`tensor` with the samples first. Nodes come padded, with their mask."""
-        tensor = tensor.movedim(self.axis, 0)
+        tensor = tensor.movedim(self.axis, 0) if self.axis else tensor
         if self.kind == "folded":
             return tensor.unflatten(0, (count, -1)), None
         if self.kind == "interleaved":

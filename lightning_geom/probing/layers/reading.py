@@ -48,7 +48,8 @@ class Reader(Watcher):
             tensor, mask = tap.layout.arrange(tensor, self._count, self._fields)
         if tap.mask is not None and tap.mask.per_sample > 1:
             tensor = tensor.flatten(0, 1)
-        tensor = tensor.detach() if tap.token_axis is None else tensor.detach().movedim(tap.token_axis, 1)
+        tensor = tensor.detach() if tensor.requires_grad else tensor
+        tensor = tensor if tap.token_axis is None else tensor.movedim(tap.token_axis, 1)
         self.arranged(tap, tensor)
         if tap.mask is None:
             self._deliver(tap, tensor, mask)

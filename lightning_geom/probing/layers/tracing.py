@@ -54,6 +54,7 @@ class Call:
     input: Value | None
     output: Value | None = None
     finished: int = -1
+    largest_bytes: int = 0  # Of any tensor of the pass, up to the end of this call.
 
 
 @dataclass
@@ -242,7 +243,7 @@ class _Tracer(Watcher):
             self._tag_weighted(site.module, found)
             values = [self._value(activation, index) for index, activation in enumerate(found)]
             call.finished, call.output = self._clock, _main_output(values, given)
-            self.trace.calls[site] = call
+            self.trace.calls[site], call.largest_bytes = call, flow.observed.largest_bytes
             for sidecar in sidecars:
                 if sidecar.stream is None and call.output is not None:
                     sidecar.stream = call.output.lineage.stream

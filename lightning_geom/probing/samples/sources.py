@@ -232,11 +232,8 @@ def check_data(data: Any, name: str) -> None:
         count_samples(data)
 
 
-def most_samples(data: Any, batch_size: int | None) -> int | None:
-    """The largest batch that we may choose for data with no loader. None if they come in batches of their own."""
-    if isinstance(data, DataLoader | Combined) or is_stream(data):
-        return None
-    return min(batch_size or _MAX_BATCH_SIZE, _MAX_BATCH_SIZE)
+def has_own_batches(data: Any) -> bool:
+    return isinstance(data, DataLoader | Combined) or is_stream(data)
 
 
 def open_source(data: Any, seed: int, batch_size: int | None, most: int | None = LISTED) -> Source:

@@ -46,21 +46,23 @@ def page(bench: Bench) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         path = Path(folder) / "report.html"
         written = bench.seconds(lambda: write_report(run, path=path))
-        painted, drawn = [], []
+        overview, painted, drawn = [], [], []
         for _ in range(5):
             with playwright.chromium.launch(executable_path=shutil.which("chromium")) as browser:
                 tab, start = browser.new_page(), time.perf_counter()
                 tab.goto(path.as_uri())
                 tab.wait_for_selector("body[data-ready]")
                 drawn.append(time.perf_counter() - start)
-                painted.append(tab.evaluate("performance.getEntriesByName('painted')[0].startTime") / 1000)
+                for times, mark in ((overview, "overview"), (painted, "painted")):
+                    times.append(tab.evaluate(f"performance.getEntriesByName('{mark}')[0].startTime") / 1000)
                 slides = tab.evaluate(_SLIDE)
         megabytes = path.stat().st_size / 1e6
     yield Row(
         "The report of 17 layers and 2,000 measurements",
         f"{megabytes:.1f} MB, written in {written:.1f} s; "
-        f"overview and curves on screen after {median(painted):.1f} s, all charts after {median(drawn):.1f} s; "
+        f"the first screen after {median(overview):.1f} s, the explorer after {median(painted):.1f} s, "
+        f"all charts after {median(drawn):.1f} s; "
         f"the slider follows in {slides[20]:.0f} ms (median), {slides[35]:.0f} ms (90th percentile)",
         "10 MB; 3 s; 100 ms",
-        megabytes <= 10 and median(painted) <= 3 and slides[35] <= 100,
+        megabytes <= 10 and median(drawn) <= 3 and slides[35] <= 100,
     )

@@ -1,6 +1,7 @@
 """The interactive report, in Chromium."""
 
 import math
+import re
 import shutil
 from contextlib import contextmanager
 from dataclasses import replace
@@ -58,6 +59,12 @@ def test_exploring_gives_the_values_of_the_csv_file(browser):
     with opened(browser, callback.dirpath / "report.html") as page:
         for part in ("#findings", "details", "#overview section"):
             assert page.locator(part).first.bounding_box()["y"] < 600, "it is on the first screen"
+        card = page.locator("#overview section", has_text="knn_accuracy")
+        accuracies = [rows[step, callback.history[0].features_layer, "knn_accuracy"] for step in range(0, 33, 8)]
+        heights = [float(y) for y in re.findall(r",([\d.e-]+)", card.locator("path").first.get_attribute("d"))]
+        assert np.corrcoef(heights, accuracies)[0, 1] == pytest.approx(-1)
+        card.locator("svg").hover()
+        assert card.locator(".quiet").inner_text().startswith(f"16: {accuracies[2]:.4g}")
         page.select_option("#quantity", "angle_order")
         page.select_option("#layer", label="net.1")
         page.focus("#slider")

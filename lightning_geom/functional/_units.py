@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_geom.functional._arithmetic import as_rows, full_precision, in_chunks
+from lightning_geom.functional._arithmetic import as_rows, avoids_waits, full_precision, in_chunks
 
 _DEAD_RANGE = 1e-3
 
@@ -42,11 +42,11 @@ class Units(NamedTuple):
         return Units(self.entries.sum(), self.squares.sum(), self.magnitudes.sum(), self.low.amin(0), self.high.amax(0))
 
 
-def _magnitudes(x: Tensor, axes: list[int]) -> Tensor:
-    """On a CPU this is several times as fast as the 1-norm, if the temporary stays in the cache."""
-    if not x.is_cpu:
+def _magnitudes(x: Tensor, axes: list[int], low: Tensor) -> Tensor:
+    """On a CPU the 1-norm is several times as slow as these sums."""
+    if avoids_waits(x.device) or not x.is_cpu:
         return torch.linalg.vector_norm(x, 1, axes)
-    return in_chunks(lambda part: part.abs().sum(axes), x)
+    return x.sum(axes) if bool((low >= 0).all()) else in_chunks(lambda part: part.abs().sum(axes), x)
 
 
 def sample_units(x: Tensor, unit_axis: int, mask: Tensor | None = None) -> Units:
@@ -63,7 +63,7 @@ def sample_units(x: Tensor, unit_axis: int, mask: Tensor | None = None) -> Units
         low, high = x.where(real, math.inf).amin(others), x.where(real, -math.inf).amax(others)
         x = x.where(real, 0)
     # Float32 sums are exact enough over one unit of one sample.
-    parts = (entries, torch.linalg.vector_norm(x, 2, others), _magnitudes(x, others), low, high)
+    parts = (entries, torch.linalg.vector_norm(x, 2, others), _magnitudes(x, others, low), low, high)
     device = torch.device("cpu") if x.device.type == "mps" else x.device  # It has no float64.
     entries, lengths, magnitudes, low, high = (part.to(device).double() for part in parts)
     return Units(entries, lengths.square().sum(1), magnitudes.sum(1), low, high)

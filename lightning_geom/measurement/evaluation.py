@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_geom._errors import Note, describe, is_out_of_memory
 from lightning_geom.functional._arithmetic import full_precision
@@ -36,6 +37,7 @@ class Shared:
     chance: float
     colours: list[Any]
     inputs: dict[str, Geometry[PointCloud]] = field(default_factory=dict)
+    start_squares: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)  # By packed start.
 
     @classmethod
     def of(cls, count: int, device: torch.device, labels: LabelChoice, seed: int) -> "Shared":
@@ -105,7 +107,13 @@ class Evaluation:
             return None
         if name not in self.starts:
             self._new_starts[name] = pack_start(cloud)
-        return unpack_start((self.starts | self._new_starts)[name], cloud.rows.device, dtype)
+        packed, squares = (self.starts | self._new_starts)[name], self.shared.start_squares
+        start = unpack_start(packed, cloud.rows.device, dtype)
+        if dtype is None:  # A stack computes its own.
+            if packed not in squares:
+                squares[packed] = start.gram_square
+            start.gram_square = squares[packed]
+        return start
 
     def _values(self, view_of: Callable[[Quantities], LayerView | None]) -> Values:
         results = {}

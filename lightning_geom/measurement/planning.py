@@ -65,7 +65,9 @@ def _batch_size(runtime: Runtime, probe: Probe, plan: Plan, data: Data, fitting:
         fastest = max(_FEWEST_SAMPLES, _FAST_CPU_BYTES // plan.sample_bytes)
     else:
         fastest = max(present, _FAST_DEVICE_BYTES // plan.sample_bytes)
-    size = min(fastest, fitting, data.most_samples, probe.size)
+    # The estimate for a new BatchNorm depends on the batches, and must not depend on the number of ranks.
+    share = probe.size if plan.after_norms else -(-probe.size // runtime.ranks.world_size)
+    size = min(fastest, fitting, data.most_samples, max(share, _FEWEST_SAMPLES))
     is_worth_a_draw = fitting < present or not present / 2 < size < 2 * present
     return size if size > 0 and is_worth_a_draw else None
 

@@ -29,23 +29,23 @@ def _description(run: Run) -> list[list[str]]:
     return [[part.strip() for part in line.split(":", 1)] for line in run.description.splitlines() if ":" in line]
 
 
+def _source(name: str) -> str:
+    return files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
 def render_page(runs: list[Run], layer: str | None = None) -> str:
     check_layer(runs, layer)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters["number"] = short_number
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    template, style, script = (
-        files(__package__).joinpath(f"report.{kind}").read_text(encoding="utf-8")
-        for kind in ("html.jinja", "css", "js")
-    )
     series = _with_probes(runs)
-    return environment.from_string(template).render(
+    return environment.from_string(_source("report.html.jinja")).render(
         runs=runs,
         data=page_data(series, layer) if series else None,
         layer_table=layer_table,
         description=_description,
-        style=style,
-        scripts=[get_plotlyjs(), script],
+        style=_source("report.css"),
+        scripts=[_source("shared.js"), _source("overview.js"), get_plotlyjs(), _source("report.js")],
     )
 
 

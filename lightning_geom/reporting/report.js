@@ -1,9 +1,6 @@
 "use strict";
-// Names come from users. They go into the page as text nodes, and into Plotly, which reads tags and $, only escaped.
+// The charts below the overview. Plotly reads tags and $, so it gets users' names only escaped.
 
-const $ = (id) => document.getElementById(id);
-const data = JSON.parse($("data").textContent);
-const COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c8c8c", "#8c564b", "#7f3fbf", "#8a9a00"];
 const DASHES = { random: "dot", start: "dash", latest: "solid" };
 const QUANTITY_OF = { non_finite: "rms", collapse: "participation_ratio", dead_units: "dead_units", scale: "scale",
   not_learning: "cka_to_start", input_scale: "rms", data_mismatch: "rms" };
@@ -11,25 +8,11 @@ const FEATURES = -1;
 
 const layers = data.layers.map(([name]) => name);
 const steps = [...new Set(data.runs.flatMap((run) => run.steps))].sort((a, b) => a - b);
-data.runs.forEach((run, k) => Object.assign(run, { colour: COLOURS[k % COLOURS.length], shown: true }));
 
 const escaped = (text) => String(text).replace(/[&<>$]/g, (sign) => `&#${sign.charCodeAt(0)};`);
-const number = (value, digits) => (Number.isNaN(value) ? "n/a" : String(Number(value.toPrecision(digits))));
-const own = (table, name) => (table && Object.hasOwn(table, name) ? table[name] : undefined);
-const shownRuns = () => data.runs.filter((run) => run.shown);
 const quantity = () => $("quantity").value;
 const layerOf = (run) => (+$("layer").value === FEATURES ? run.features : layers[+$("layer").value]);
 const step = () => steps[+$("slider").value];
-const floats = (text) => new Float32Array(Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0)).buffer);
-
-function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
-}
-
-const swatch = (colour, className = "") => element("i", { className, style: `background:${colour}` });
-
 // One quantity of one run: a row for each step that the page holds, and a column for each layer.
 function table(run, name) {
   const entry = own(run.quantities, name);
@@ -40,17 +23,6 @@ function table(run, name) {
     entry.range = extent(values);
   }
   return entry;
-}
-
-function extent(values) {
-  let low = Infinity, high = -Infinity, positive = Infinity;
-  for (const value of values) {
-    if (!Number.isFinite(value)) continue;
-    low = Math.min(low, value);
-    high = Math.max(high, value);
-    if (value > 0) positive = Math.min(positive, value);
-  }
-  return { low, high, positive };
 }
 
 const rowAt = (entry) => Math.max(0, entry.steps.findLastIndex((each) => each <= step()));
@@ -135,24 +107,6 @@ function showValues() {
     return element("span", {}, swatch(run.colour), found ? `${where} at step ${entry.steps[rowAt(entry)]}: ` : `${where}: `,
       element("b", { className: "value" }, found ? number(entry.rows[rowAt(entry)][k], 6) : "not measured"));
   }));
-}
-
-function drawOverview() {
-  const names = [...new Set(data.runs.flatMap((run) => Object.keys(run.overview.curves)))];
-  if (!$("overview").children.length) {
-    $("overview").append(...names.map((name) => element("section", { title: own(data.readings, name) ?? "" },
-      element("h3", { onclick: () => jumpTo(name) }, name), element("span", { className: "quiet" }), element("div", { className: "plot" }))));
-  }
-  names.forEach((name, k) => {
-    const [, summary, target] = $("overview").children[k].children;
-    const traces = shownRuns().filter((run) => own(run.overview.curves, name))
-      .map((run) => line(run, run.overview.steps, floats(run.overview.curves[name]), "", {}, { marker: { size: 3 } }));
-    const values = traces[0]?.y ?? [], ends = values.length > 1 ? [values[0], values.at(-1)] : values;
-    const shown = ends.map((value) => number(value, 3)).join(" → ");
-    summary.style.color = traces.length > 1 ? traces[0].line.color : "";
-    summary.textContent = [shown, ["dead_units", "outlier_ratio"].includes(name) ? "worst layer" : ""].filter(Boolean).join(", ") || "\u00a0";
-    plot(target, traces, { margin: { l: 38, r: 8, t: 4, b: 16 }, font: { size: 9 }, xaxis: { nticks: 3 }, yaxis: { nticks: 4 } });
-  });
 }
 
 function drawMaps() {
@@ -297,10 +251,10 @@ function setUp() {
     button.onclick = () => jumpTo(own(QUANTITY_OF, kind) ?? "knn_accuracy", layer, +at);
   }
 
-  drawOverview();
+  for (const title of $("overview").querySelectorAll("h3")) title.onclick = () => jumpTo(title.textContent);
   onQuantity();
   $("depth").on("plotly_click", ({ points }) => { $("layer").value = points[0].x; onLayer(); });
-  // The first screen is painted before the charts further down are drawn.
+  // These two are painted before the charts further down are drawn.
   requestAnimationFrame(() => setTimeout(() => {
     performance.mark("painted");
     drawLayer();

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from lightning_geom.functional._arithmetic import seeded
 
+_MANY_FOLDS = 6
+
 
 class Sketch:
     """Maps rows to `width` columns, keeping distances and angles in expectation. It depends on `seed` alone."""
@@ -28,13 +30,13 @@ class Sketch:
         signs, k = self._signs_for(x, out.dtype), self._buckets
         whole = x.shape[1] // k * k
         out[:, k:] = 0
-        if x.device.type == "cpu":
+        if x.is_cpu and whole < _MANY_FOLDS * k:
             torch.mul(x[:, :k], signs[:k], out=out[:, :k])
             for start in range(k, whole, k):
                 out[:, :k].addcmul_(x[:, start : start + k], signs[start : start + k])
         else:
             # One kernel for many folds, a few rows at a time to bound the temporary.
-            step = max(1, (1 << 26) // whole)
+            step = max(1, (1 << (20 if x.is_cpu else 26)) // whole)
             for rows, target in zip(x.split(step), out.split(step), strict=True):
                 target[:, :k] = (rows[:, :whole] * signs[:whole]).view(len(rows), -1, k).sum(1)
         out[:, : x.shape[1] - whole].addcmul_(x[:, whole:], signs[whole:])

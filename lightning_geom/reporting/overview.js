@@ -26,7 +26,7 @@ function fillCard(card, name) {
   const curves = shownRuns().filter((run) => own(run.overview.curves, name))
     .map((run) => ({ run, steps: run.overview.steps, values: floats(run.overview.curves[name]) }));
   const across = extent(curves.flatMap(({ steps }) => steps)), up = extent(curves.flatMap(({ values }) => [...values]));
-  const [, summary, chart] = card.children, picture = shape("svg", { viewBox: "0 0 1 1", preserveAspectRatio: "none" });
+  const [, chart, summary] = card.children, picture = shape("svg", { viewBox: "0 0 1 1", preserveAspectRatio: "none" });
   picture.append(...curves.map((curve) => curvePath(curve, across, up)));
   const label = (value, text) => element("small", {}, Number.isFinite(value) ? text : "");
   chart.replaceChildren(picture, ...[up.high, up.low].map((value) => label(value, number(value, 3))),
@@ -54,6 +54,6 @@ function drawOverview() {
 
 $("overview").append(...[...new Set(data.runs.flatMap((run) => Object.keys(run.overview.curves)))].map((name) =>
   element("section", { title: own(data.readings, name) ?? "" },
-    element("h3", {}, name), element("div", { className: "quiet" }), element("div", { className: "curve" }))));
+    element("h3", {}, name), element("div", { className: "curve" }), element("div", { className: "quiet" }))));
 drawOverview();
 requestAnimationFrame(() => performance.mark("overview"));

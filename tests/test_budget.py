@@ -8,7 +8,7 @@ import pytest
 
 from lightning_geom import GeometryMonitor
 from lightning_geom.callbacks.budget import Budget
-from lightning_geom.measurement import overview
+from lightning_geom.measurement import overview, tracker
 from lightning_geom.measurement.overview import Clock
 from lightning_geom.measurement.tracker import Tracker
 from lightning_geom.probing.ranks.group import Ranks
@@ -71,7 +71,8 @@ def test_a_run_with_no_known_end_and_one_that_can_afford_nothing(time):
     assert simulate(time, 2000, 100)[0] == [0, 2000]
 
 
-def test_on_a_trainer_it_turns_the_epochs_off_and_changes_nothing(time, monkeypatch):
+@pytest.mark.parametrize("set_up", [0, 100])
+def test_on_a_trainer_it_turns_the_epochs_off_and_changes_nothing(time, monkeypatch, caplog, set_up):
     class Timed(m.Plain):
         def on_train_batch_start(self, *_):
             time.now += 1
@@ -80,10 +81,19 @@ def test_on_a_trainer_it_turns_the_epochs_off_and_changes_nothing(time, monkeypa
         time.now += 0.5
         return original(*arguments)
 
+    def plan(*arguments, original=tracker.plan_measurement):
+        time.now += set_up
+        return original(*arguments)
+
+    caplog.set_level(logging.INFO)
     monkeypatch.setattr(Tracker, "_record", record)
+    monkeypatch.setattr(tracker, "plan_measurement", plan)
     setup, callback = Setup(Timed, lambda: (m.loader(),), trainer={"max_epochs": 50}), monitor(budget=0.02)
     assert outcome(setup, [callback])[1] == outcome(setup, [])[1]
     assert 6 <= len(callback.history) <= 9 and steps(callback)[-1] == 200 and steps(callback)[1] < 25
+    assert "had no room" not in caplog.text
+    outcome(setup, [callback := monitor(budget=0.002)])
+    assert steps(callback) == [0, 200] and "`budget=0.002` had no room for a measurement of 0.5 s" in caplog.text
 
 
 def test_one_long_epoch_gets_a_hint(caplog):

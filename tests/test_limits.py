@@ -106,7 +106,8 @@ class Centres(nn.Module):
     ("first", "data", "size"),
     [
         (nn.Identity(), vectors(300), 300),
-        (nn.Identity(), TensorDataset(*vectors(300)), 300),
+        (nn.Identity(), TensorDataset(*vectors(300)), 60),
+        (Attends(), TensorDataset(*vectors(300)), 4),
         (nn.Identity(), loader(vectors(300), 10), 10),
         (Attends(), vectors(300), 4),
         (Centres(), vectors(300), 60),

@@ -10,7 +10,6 @@ from lightning_geom import Tracker, functional, measure
 from lightning_geom.probing.samples.batches import Batch
 from tests import models as m
 from tests import reference
-from tests.test_batch_norm import stack
 from tests.test_functional import HARD
 from tests.test_targets import Towers, two_views
 
@@ -44,8 +43,9 @@ def test_batch_norm_adds_no_waits_for_each_layer(monkeypatch):
     monkeypatch.setenv(STACKS, "1")
     waits = []
     for layers in (5, 10):
-        tracker = Tracker(net := stack(layers), m.vectors())
-        net(m.vectors()[0])
+        parts = (part for _ in range(layers) for part in (nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU()))
+        tracker = Tracker(net := nn.Sequential(*parts), x := torch.randn(50, 64))
+        net(x)
         tracker.measure()
         waits.append(counted(tracker.measure).waits)
     assert waits[0] == waits[1] and 0 < waits[0].total() <= 20

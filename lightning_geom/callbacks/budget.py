@@ -27,11 +27,13 @@ class Budget:
         """`last_step` is where the run is expected to end. It may be infinite."""
         self._share, self._first, self._last, self._clock, self._ranks = share, first_step, last_step, clock, ranks
         self._next_decision, self._measured_at = first_step + 1, first_step
+        self._was_due = False
         self._cost = self._free = self._accounted = 0.0
 
     def has_measured(self, step: int) -> None:
-        """Call after any measurement. The first one, which also studies the model, is not charged."""
-        self._cost, self._accounted = self._clock.seconds - self._accounted, self._clock.seconds
+        """Call after any measurement. The first is not charged. Less its set-up, each is the estimate for the next."""
+        recurring = self._clock.seconds - self._clock.set_up
+        self._cost, self._accounted = recurring - self._accounted, recurring
         self._free, self._measured_at = self._free or self._clock.seconds, step
 
     def _gap(self, step: int) -> float:
@@ -61,4 +63,15 @@ class Budget:
         # The cost of a measurement is known only after it, so the step after one always decides anew.
         following = step + 1 if is_due else math.ceil(min(self._measured_at + gap, 2 * step - self._first))
         self._next_decision, answer = divmod(self._ranks.first_number(2 * following + is_due), 2)
+        self._was_due |= bool(answer)
         return bool(answer)
+
+    @property
+    def complaint(self) -> str:
+        """For the end of a run."""
+        if self._was_due:
+            return ""
+        return (
+            f"`budget={self._share:g}` had no room for a measurement of {self._cost:.2g} s. The first and the last are "
+            "taken regardless. For more, raise it or lower `probe_size`."
+        )

@@ -325,6 +325,8 @@ class GeometryMonitor(GuardedCallback):
                 if self._stage == "fit" and (outputs := probes.tracked[0].outputs) is not None:
                     unchecked = probes.training_check.failure if probes.training_check else ""
                     rank_zero_info(closing_summary(probes.tracked[0].state, probes.clock, outputs.report, unchecked))
+                    if probes.budget is not None and probes.budget.complaint:
+                        rank_zero_info(probes.budget.complaint)
 
     def _key_name(self, trainer: Trainer, layer: str) -> str:
         """A layer that an earlier monitor of this Trainer measures too needs another key."""

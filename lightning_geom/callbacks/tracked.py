@@ -112,7 +112,7 @@ class TrackedProbe:
 
     def check_training(self, batches: list[Batch], step: int) -> None:
         if (tracker := self._open_tracker()) is not None:
-            with self._clock.running():
+            with self._clock.running(once=True):
                 tracker._check_training(batches, step)
 
     def _open_tracker(self) -> Tracker | None:
@@ -129,8 +129,11 @@ class TrackedProbe:
     def _measure(self, moment: Moment, weights: Weights | None) -> None:
         snapshot, tracker = None, self._open_tracker()
         if tracker is not None:
-            with self._clock.running(), self._on_all_ranks("Measuring"):
-                snapshot = tracker._record(moment.step, moment.epoch, weights)
+            with self._on_all_ranks("Measuring"):
+                with self._clock.running(once=True):
+                    tracker._prepare()
+                with self._clock.running():
+                    snapshot = tracker._record(moment.step, moment.epoch, weights)
         self._publish(snapshot)
         if tracker is None or snapshot is None:
             return
@@ -144,7 +147,7 @@ class TrackedProbe:
                 self.outputs.measurement(self.state, moment.logger_step, self._clock.share)
         if self._wants_baseline and self.state.baseline is None:
             self._wants_baseline = False
-            with self._clock.running(), self._on_all_ranks("Measuring the random baseline"):
+            with self._clock.running(once=True), self._on_all_ranks("Measuring the random baseline"):
                 tracker._record_baseline()
                 if self.outputs is not None:
                     self.outputs.baseline(self.state, moment.logger_step)

@@ -7,7 +7,7 @@ from typing import Any
 from lightning_geom.measurement.options import Options
 from lightning_geom.probing.ranks.group import Ranks
 from lightning_geom.probing.samples.probe import Batching, Draw, Probe, draw_probe
-from lightning_geom.probing.samples.sources import has_own_batches, is_stream
+from lightning_geom.probing.samples.sources import is_stream, most_samples
 
 
 @dataclass(frozen=True)
@@ -43,5 +43,5 @@ def drawn_from(
         request = Draw(options.probe_size, options.seed, options.label_fn, origin, batching, check_size)
         return on_first_rank(ranks, lambda: draw_probe(data, request, batch_size, chosen_size))
 
-    most = None if has_own_batches(data) else batch_size or options.probe_size
+    most = most_samples(data, batch_size, options.probe_size)
     return Data(draw, origin, split, can_rebatch=not is_stream(data), most_samples=most)

@@ -39,14 +39,17 @@ class Clock:
 
     def __init__(self) -> None:
         self._made, self._seconds = time.perf_counter(), 0.0
+        self.set_up = 0.0  # The part of `seconds` that went into work that is done only once.
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, once: bool = False) -> Iterator[None]:
         start = time.perf_counter()
         try:
             yield
         finally:
-            self._seconds += time.perf_counter() - start
+            taken = time.perf_counter() - start
+            self._seconds += taken
+            self.set_up += taken if once else 0
 
     @property
     def seconds(self) -> float:

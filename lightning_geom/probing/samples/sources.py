@@ -232,8 +232,12 @@ def check_data(data: Any, name: str) -> None:
         count_samples(data)
 
 
-def has_own_batches(data: Any) -> bool:
-    return isinstance(data, DataLoader | Combined) or is_stream(data)
+def most_samples(data: Any, batch_size: int | None, probe_size: int) -> int | None:
+    """The largest batch that we may choose. None if the data come in batches of their own."""
+    if isinstance(data, DataLoader | Combined) or is_stream(data):
+        return None
+    # Larger batches would not repay reading a data set again.
+    return min(batch_size or probe_size, probe_size if _is_batch(data) else DEFAULT_BATCH_SIZE)
 
 
 def open_source(data: Any, seed: int, batch_size: int | None, most: int | None = LISTED) -> Source:

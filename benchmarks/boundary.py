@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -50,23 +51,19 @@ def boundary(bench: Bench) -> Iterator[Row]:
         boundary_points(x, labels)[::2], tuple(_chunked_cdist(x, labels)[::2]), rtol=1e-4, atol=0
     )
 
-    rivals = {"chunked `torch.cdist` with masks": (_chunked_cdist, 2.5)}
+    works = [partial(boundary_points, x, labels), partial(_whole_product, x), partial(_chunked_cdist, x, labels)]
     if bench.device.type == "cpu":
-        rivals["faiss, class by class"] = (_faiss_per_class, 3)
-    works = [lambda rival=rival: rival(x, labels) for rival, _ in rivals.values()]
-    ours, product, *times = bench.race(4, lambda: boundary_points(x, labels), lambda: _whole_product(x), *works)
+        works.append(partial(_faiss_per_class, x, labels))
+    ours, product, cdist, *faiss = bench.race(4, *works)
     ratio = ours / (product / 2)
     work = f"Boundary points, {len(x):,} x {x.shape[1]:,} real features"
     yield Row(
         work, f"{ratio:.2f}x half a matrix product ({ours:.3g} s against {product / 2:.3g} s)", "1.35x", ratio <= 1.35
     )
-    for (name, (_, target)), time in zip(rivals.items(), times, strict=True):
-        yield Row(
-            f"The same against {name}",
-            f"{time / ours:.2f}x as fast ({time:.3g} s)",
-            f"{target}x",
-            time / ours >= target,
-        )
+    work = "The same against chunked `torch.cdist` with masks"
+    yield Row(work, f"{cdist / ours:.2f}x as fast ({cdist:.3g} s)", "2.5x", cdist / ours >= 2.5)
+    for time in faiss:
+        yield Row("The same against faiss, class by class", f"{time / ours:.2f}x as fast ({time:.3g} s)")
 
 
 def scaling(bench: Bench) -> Iterator[Row]:

@@ -93,7 +93,7 @@ def test_a_sweep_compares_random_with_trained(train):
         assert_same_scalars(found, expected)
 
 
-@pytest.mark.parametrize("path", ["first/checkpoints", "first/*/*step*.ckpt"])
+@pytest.mark.parametrize("path", ["first/checkpoints", "first/*/epoch=*-step=*.ckpt"])
 def test_checkpoints_give_the_curves_of_their_run(train, path):
     saving = "callbacks.checkpoint.filename=null +callbacks.checkpoint.save_top_k=-1"
     first = load_run(train(f"model=mnist_cnn model.epochs=11 data.limit=20 {saving}", "first"))
@@ -137,6 +137,8 @@ def test_resume_and_frozen_layers(train):
         ("init=checkpoint init.path=*.pt", "several checkpoints. Add train=false"),
         ("init=checkpoint train=false init.path=*.ckpt", "no checkpoints"),
         ("init=checkpoint train=false init.path=o*.pt", "other.pt holds no step"),
+        ("init=checkpoint train=false init.path=t*.pt", "text.pt is damaged.*leave it out with a glob"),
+        ("init=checkpoint init.path=epoch=2-step=3.ckpt", "no checkpoint file at .*/epoch=2-step=3.ckpt"),
         ("-m trainer=ddp_cpu seed=1,2", "Sweeps .* cannot use several processes"),
         ("trainer.precision=13", "trainer: Precision"),
     ],

@@ -42,9 +42,8 @@ def test_a_registered_quantity_is_measured_logged_and_drawn():
 
 
 def test_quantities_share_one_gram_matrix_and_get_what_they_need():
-    grams = []
     for name in ("first", "second"):
-        register_quantity(name)(lambda layer: grams.append(layer.gram) or layer.rows.shape[1])
+        register_quantity(name)(lambda layer: layer.rows.shape[1] * layer.gram[0, 0].sign())
     register_quantity("whole", needs=["exact"])(lambda layer: layer.rows.shape[1])
     register_quantity("classes", needs=["labels"])(lambda layer: len(layer.labels.unique()))
     options = {"layers": "relu2", "metrics": ["first", "second", "whole", "classes"], "max_features": 9}
@@ -54,8 +53,30 @@ def test_quantities_share_one_gram_matrix_and_get_what_they_need():
         "whole": 36,
         "classes": 3,
     }
-    assert grams[-1] is grams[-2]
+    products = []
+    for names in (["first"], ["first", "second"]):
+        with torch.profiler.profile() as profile:
+            measure(m.mlp(), m.vectors(), **options | {"metrics": names})
+        products.append(sum(event.name in ("aten::mm", "aten::addmm", "aten::addmm_") for event in profile.events()))
+    assert products[0] == products[1] > 0
     assert "classes" not in measure(m.mlp(), m.vectors()[0], **options).scalars["relu2"]
+
+
+@pytest.mark.parametrize("part", ["rows", "gram", "distances", "angles", "labels", "start_gram"])
+def test_a_quantity_that_writes_to_its_view_changes_no_other(part):
+    @register_quantity("writes", needs=["start", "reference"])
+    def writes(layer):
+        for view in (layer, layer.reference):
+            if (tensor := getattr(view, part)) is not None:
+                tensor.zero_()
+        return getattr(layer, part).sum()
+
+    net, (x, y) = m.mlp().double(), m.vectors()
+    plain, written = (Tracker(net, (x.double(), y), metrics=[*own, "default"]) for own in ([], ["writes"]))
+    for _ in range(2):
+        found = written.measure()
+        assert found.scalars["relu2"]["writes"] == 0
+        reference.assert_same_scalars(found, plain.measure(), but=["writes"])
 
 
 def test_bad_registrations():

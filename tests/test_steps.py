@@ -7,7 +7,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 from torch.nn import functional as F
 
-from lightning_geom import GeometryWarning, measure
+from lightning_geom import GeometryWarning, Tracker, measure
 from lightning_geom.functional import gaussian_mean_width, knn_accuracy
 from tests import models as m
 from tests.contract import Setup, both, check_contract, train_only
@@ -279,6 +279,35 @@ def test_a_step_that_fails_is_not_replaced_in_silence():
     advised = measure(model, (x, y), forward_fn=lambda module, batch: module(batch[0] - 3))
     assert_same_scalars(advised, measure(m.Plain(model.net), (x - 3, y)))
     assert_same_scalars(measure(model, x), measure(m.Plain(model.net), x))
+
+
+@pytest.mark.filterwarnings("error::lightning_geom.GeometryWarning")
+def test_a_step_that_stands_in_for_a_failed_one_warns_if_it_changes_the_input():
+    class Collects(m.Plain):
+        def validation_step(self, batch, batch_idx):
+            self.made_by_a_hook.append(self(batch[0]))
+
+    class Masks(Collects):
+        def training_step(self, batch, batch_idx):
+            return self.loss((batch[0] * (torch.arange(8) > 2), batch[1]))
+
+    net, data = m.mlp(), m.vectors()
+    expected = measure(m.Plain(net), data)
+    assert_same_scalars(measure(Collects(net), data), expected)
+    with pytest.warns(GeometryWarning, match="validation_step failed.*made_by_a_hook.*training_step.*`forward_fn`"):
+        measure(Masks(net), data)
+    assert_same_scalars(measure(Masks(net), data, forward_fn=lambda module, batch: module(batch[0])), expected)
+
+
+def test_of_augmented_views_the_unchanged_one_is_measured():
+    class Flips(m.Plain):
+        def loss(self, batch):
+            return F.cross_entropy(self(batch[0].flip(1)) + self(batch[0]), batch[1])
+
+    net, data = m.settled(m.mlp()), m.vectors()
+    tracker = Tracker(Flips(net), data)
+    assert_same_scalars(tracker.measure(), Tracker(m.Plain(net), data).measure())
+    assert "one of its 2 views" in str(tracker)
 
 
 def test_each_split_runs_its_own_step():

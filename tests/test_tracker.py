@@ -78,6 +78,18 @@ def test_capture_reads_the_current_weights_and_measure_has_no_start():
         tracker.measure(1)
 
 
+@pytest.mark.parametrize("state", ["tracker.pt", {"weight": torch.ones(1)}])
+def test_what_is_no_state_is_refused(state):
+    with pytest.raises(ValueError, match=r"not what a Tracker's `state_dict\(\)` returns"):
+        Tracker(m.mlp(), vectors()).load_state_dict(state)
+
+
+@pytest.mark.parametrize(("name", "function"), [("forward_fn", lambda b: b), ("label_fn", lambda module, b: b[1])])
+def test_a_function_with_other_arguments_is_refused(name, function):
+    with pytest.raises(TypeError, match=f"`{name}` must take the arguments .*batch"):
+        Tracker(m.mlp(), vectors(), **{name: function})
+
+
 def test_a_folder_that_cannot_be_written_does_not_end_the_loop(tmp_path):
     (tmp_path / "file").touch()
     tracker = Tracker(m.mlp(), vectors(), dirpath="file/geometry", report=False)

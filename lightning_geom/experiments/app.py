@@ -54,7 +54,15 @@ def _job(config: DictConfig) -> float | None:
         raise UsageError(message) from None
 
 
+def _escaped(word: str) -> str:
+    """Hydra refuses a bare `=` in a plain value, and Lightning names its checkpoints `epoch=2-step=3.ckpt`."""
+    key, sign, value = word.partition("=")
+    is_plain = not key.startswith("-") and not set(value) & set("'\"\\([{")
+    return key + sign + value.replace("=", "\\=") if is_plain else word
+
+
 def run() -> None:
+    sys.argv[1:] = map(_escaped, sys.argv[1:])
     # Hydra then raises its errors, instead of printing them with a traceback.
     os.environ["HYDRA_FULL_ERROR"] = "1"
     sys.path.append(str(Path.cwd()))  # For the user's own classes.

@@ -88,7 +88,7 @@ def _numpy_scalars() -> list[Any]:
     return [*((scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")), np.dtype, *kinds]
 
 
-def read_checkpoint(path: str) -> Any:
+def read_checkpoint(path: str, advice: str = "Save it with torch.save(model.state_dict(), ...).") -> Any:
     file = Path(path).expanduser()
     if not file.is_file():
         raise ValueError(f"There is no checkpoint file at {file.absolute()}.")
@@ -99,8 +99,7 @@ def read_checkpoint(path: str) -> Any:
             return torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:
         raise ValueError(
-            f"{file} is damaged, or holds more than tensors and plain values ({type(error).__name__}). "
-            "Save it with torch.save(model.state_dict(), ...)."
+            f"{file} is damaged, or holds more than tensors and plain values ({type(error).__name__}). {advice}"
         ) from error
 
 

@@ -36,7 +36,7 @@ def is_series(path: str | None) -> bool:
 
 
 def _dated(file: Path) -> Checkpoint:
-    content = read_checkpoint(str(file))
+    content = read_checkpoint(str(file), advice="Move it away, or leave it out with a glob.")
     if isinstance(content, Mapping) and "global_step" in content:
         return Checkpoint(int(content["global_step"]), int(content.get("epoch", 0)), file)
     numbers = re.findall(r"step\D?(\d+)", file.stem) or re.findall(r"\d+", file.stem)

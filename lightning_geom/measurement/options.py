@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -73,6 +74,18 @@ def _pair(pairs: Any) -> tuple[str, str] | None:
     return names[0], names[1]
 
 
+def _check_function(name: str, function: object, *arguments: str) -> None:
+    if function is None:
+        return
+    if not callable(function):
+        raise TypeError(f"`{name}` must be a function or None, got {function!r}.")
+    try:
+        with suppress(ValueError):  # Some built-in functions have no signature.
+            inspect.signature(function).bind(*arguments)
+    except TypeError:
+        raise TypeError(f"`{name}` must take the arguments `({', '.join(arguments)})`.") from None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """`layers` is None for the automatic choice, and empty for the head's features alone."""
@@ -119,9 +132,9 @@ class Options:
             raise ValueError(
                 'With `points="tokens"` nothing is pooled. Leave out `pooling`, or use `points="samples"`.'
             )
-        for name in ("forward_fn", "label_fn", "mask_fn"):
-            if (value := getattr(self, name)) is not None and not callable(value):
-                raise TypeError(f"`{name}` must be a function or None, got {value!r}.")
+        _check_function("forward_fn", self.forward_fn, "module", "batch")
+        _check_function("label_fn", self.label_fn, "batch")
+        _check_function("mask_fn", self.mask_fn, "batch")
         if not isinstance(self.reference, str) or set(self.reference) & set("*?"):
             raise ValueError(f"`reference` must be 'input', 'previous' or one layer's name, got {self.reference!r}.")
 

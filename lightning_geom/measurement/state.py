@@ -3,6 +3,7 @@
 import gzip
 import json
 import uuid
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -106,6 +107,8 @@ class State:
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> "State":
+        if not isinstance(state, Mapping) or not {"version", "history"} <= state.keys():
+            raise ValueError(f"This {type(state).__name__} is not what a Tracker's `state_dict()` returns. Pass that.")
         if state["version"] > STATE_VERSION:
             raise ValueError(
                 f"The state's version is {state['version']}, and this one reads up to {STATE_VERSION}. "

@@ -181,7 +181,7 @@ def unit_statistics(layer: LayerView) -> dict[str, Tensor]:
     "hamming_distortion", "cell_count", "cell_diameter", needs=["reference", "exact"], logged=["hamming_distortion"]
 )
 def hamming_distortion(layer: LayerView) -> Results:
-    return hamming_results(layer.rows, _reference(layer))
+    return hamming_results(layer._geometry.cloud.rows, _reference(layer))
 
 
 @register_quantity("covering_number")

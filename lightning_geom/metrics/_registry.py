@@ -19,9 +19,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 _NEEDS = ("reference", "labels", "targets", "partner", "units", "start", "exact")
 
 
+def _copy(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.clone()
+
+
 @dataclass(frozen=True)
 class LayerView:
-    """The N samples at one layer. Each matrix is computed once and shared by all quantities, so do not write to it."""
+    """The N samples at one layer. Each matrix is computed once for all quantities, and each gets its own copy."""
 
     _geometry: Geometry[Any]
     reference: "LayerView | None" = None  # The same samples in the reference space. An input has none.
@@ -30,41 +34,42 @@ class LayerView:
     _units: Units | None = None
 
     def _has(self, need: str) -> bool:
-        given = {"reference": self.reference, "labels": self.labels, "targets": self.targets, "partner": self.partner}
-        return (given | {"units": self._units}).get(need, True) is not None
+        samples = self._geometry.samples
+        given = {"reference": self.reference, "partner": self.partner, "units": self._units}
+        return (given | {"labels": samples.codes, "targets": samples.targets}).get(need, True) is not None
 
-    @property
+    @cached_property
     def rows(self) -> Tensor:
         """N x D, sketched unless the quantity needs `"exact"`."""
-        return self._geometry.cloud.rows
+        return self._geometry.cloud.rows.clone()
 
-    @property
+    @cached_property
     def labels(self) -> Tensor | None:
         """N integers."""
-        return self._geometry.samples.codes
+        return _copy(self._geometry.samples.codes)
 
-    @property
+    @cached_property
     def targets(self) -> Tensor | None:
         """N x K numbers to predict, in float64."""
-        return self._geometry.samples.targets
+        return _copy(self._geometry.samples.targets)
 
-    @property
+    @cached_property
     def gram(self) -> Tensor:
         """N x N, in float64: the products of the centred rows."""
-        return self._geometry.cloud.gram
+        return self._geometry.cloud.gram.clone()
 
     @cached_property
     def distances(self) -> Tensor:
-        return self._geometry.cloud.matrix("euclidean").double()
+        return self._geometry.cloud.matrix("euclidean").to(torch.float64, copy=True)
 
     @cached_property
     def angles(self) -> Tensor:
-        return self._geometry.cloud.matrix("angle").double()
+        return self._geometry.cloud.matrix("angle").to(torch.float64, copy=True)
 
-    @property
+    @cached_property
     def start_gram(self) -> Tensor | None:
         """`gram` at the first measurement, up to a factor, if the quantity needs `"start"`."""
-        return None if self._start is None else self._start.gram
+        return None if self._start is None else self._start.gram.clone()
 
 
 @dataclass(frozen=True)
@@ -99,7 +104,7 @@ class Quantities:
         }
         for name, value in scalars.items():
             if value.numel() != 1:
-                raise ProbeError(f"It must return scalars, but {name} has shape {tuple(value.shape)}.")
+                raise ProbeError(f"A quantity must return scalars, but {name} has shape {tuple(value.shape)}.")
         return Results({name: value.reshape(()) if value.ndim else value for name, value in scalars.items()})
 
 

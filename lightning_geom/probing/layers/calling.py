@@ -138,6 +138,19 @@ def _undoes_augmenting(runtime: Runtime, step: Survey, forward: Survey) -> bool:
         return False
 
 
+def _stand_in_notes(search: _Search, own: Caller, chosen: Survey) -> list[Note]:
+    """Another step is as good as the data's own one, unless it changes the samples, as an augmentation does."""
+    first, failure = _first_tensor(chosen), search.failures.get(own.description)
+    if failure is None or first is None or not chosen.value(first).lineage.is_processed:
+        return []
+    warning = (
+        f"{own.description} failed on the probe ({failure}), so the model is run as {chosen.caller.description}, "
+        "which changes the input first. If the two do that differently, pass a `forward_fn` that runs the model as "
+        f"{own.description} does"
+    )
+    return [Note(warning)]
+
+
 def find_call(
     runtime: Runtime, probe: Probe, split: str | None, forward_fn: ForwardFn | None, layers: Sequence[Selector]
 ) -> tuple[Survey, list[Note]]:
@@ -147,13 +160,13 @@ def find_call(
     steps = runtime.steps(split)
     step = search.best(steps)
     if step is not None and not any(search.flaws(step)[:3]):
-        return step, []
+        return step, _stand_in_notes(search, steps[0], step)
     forward = search.forward()
     if step is not None:
-        if forward is None:
-            return step, []
-        if search.flaws(forward)[:2] >= search.flaws(step)[:2]:
-            return (forward if _disturbs_input(step) and _undoes_augmenting(runtime, step, forward) else step), []
+        if forward is None or search.flaws(forward)[:2] >= search.flaws(step)[:2]:
+            if forward is not None and _disturbs_input(step) and _undoes_augmenting(runtime, step, forward):
+                return forward, []
+            return step, _stand_in_notes(search, steps[0], step)
         cause = f"{step.caller.description} does not run the layers to be measured"
     elif forward is None:
         raise search.error(runtime.model)

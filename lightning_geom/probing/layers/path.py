@@ -17,10 +17,15 @@ class Path:
     body: frozenset[int]  # The model's `forward`, or else the first network that gets data with those that follow it.
     heads: frozenset[int]  # What the step runs on the result of `forward`.
     towers: frozenset[int]  # Other networks that start from data.
+    views: int = 1  # How often the step starts the body's network on data.
 
     @property
     def all(self) -> frozenset[int]:
         return self.body | self.heads | self.towers
+
+
+def _numbers(calls: list[Call]) -> frozenset[int]:
+    return frozenset(call.top for call in calls)
 
 
 def _following(start: Call, calls: list[Call], modules: dict[str, nn.Module]) -> list[Call]:
@@ -37,7 +42,7 @@ def _following(start: Call, calls: list[Call], modules: dict[str, nn.Module]) ->
 def find_path(trace: Trace, modules: dict[str, nn.Module], is_data: Callable[[Place], bool], is_step: bool) -> Path:
     tops = [call for call in trace.calls.values() if call.is_top]
     if not is_step:
-        return Path(frozenset(call.top for call in tops), frozenset(), frozenset())
+        return Path(_numbers(tops), frozenset(), frozenset())
 
     def is_trained(call: Call) -> bool:
         return not is_teacher(call.site.module, modules[call.site.module])
@@ -51,7 +56,9 @@ def find_path(trace: Trace, modules: dict[str, nn.Module], is_data: Callable[[Pl
     first = next(filter(is_trained, starts), starts[0])
     # Of several views through one network, the labels are surely those of the batch's main input.
     views = [call for call in starts if call.site.module == first.site.module]
-    first = next((c for c in views if c.output and trace.main_field in c.output.lineage.fields), first)
+    main = [call for call in views if call.output and trace.main_field in call.output.lineage.fields]
+    unchanged = [call for call in main if call.input and not call.input.lineage.is_processed]
+    first = [*unchanged, *main, first][0]
     body, heads = _following(first, calls, modules), []
     if first.site.module == "":
         later = [call for call in body[1:] if call.site.module]
@@ -63,4 +70,4 @@ def find_path(trace: Trace, modules: dict[str, nn.Module], is_data: Callable[[Pl
         shown = {call.site.module for call in trace.calls.values() if call.top in taken}
         if start.site.module not in shown:
             towers += [call for call in _following(start, calls, modules) if call.top not in taken]
-    return Path(*(frozenset(call.top for call in part) for part in (body, heads, towers)))
+    return Path(_numbers(body), _numbers(heads), _numbers(towers), len(views))

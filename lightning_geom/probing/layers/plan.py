@@ -84,7 +84,7 @@ class _Planner:
         self._named = [selector for selector in named if not is_input_name(selector)]
         needed = [*self._named, *(name for name in request.pairs or () if not is_input_name(name))]
         self._survey, self._notes = find_call(runtime, probe, request.split, request.forward_fn, needed)
-        self._step_failed = bool(self._notes)  # The only note says that `forward` stands in for it.
+        self._step_failed = bool(self._notes)  # The only note says that another call stands in for it.
         self._references, self._paddings = References(self._survey), self._find_paddings()
         longest = max((shape[0] for shape in probe.shapes if shape), default=0)
         self._maker = TapMaker(self._survey, self._paddings, runtime.device, longest)

@@ -84,8 +84,9 @@ def summary(survey: Survey, taps: list[Tap], pooling: Pooling, reads_tokens: boo
         origin = f", from {listed(parts)}" if parts else ""
         return (f"what {module} gets" if place.side == "input" else f"the output of {module}") + origin
 
+    call = survey.caller.description + (f", which runs {listed(modules)}" if survey.caller.is_step else "")
     return {
-        "call": survey.caller.description + (f", which runs {listed(modules)}" if survey.caller.is_step else ""),
+        "call": call + (f"; one of its {survey.path.views} views is measured" if survey.path.views > 1 else ""),
         "layers": ", ".join(tap.name for tap in taps if tap.input is not None),
         "pooling": how + (f"; padding from {', '.join(masks)}" if masks else ""),
         "inputs": "; ".join(f"{tap.name} is {where(tap.place)}" for tap in taps if tap.input is None),

@@ -152,7 +152,7 @@ def count_samples(batch: Any) -> int:
             return len(main)
         raise ProbeError(
             f"Found no tensor of samples in a batch of type {type(batch).__name__}. "
-            "Give tensors such as `(x, y)`, a Dataset or a DataLoader."
+            "Give tensors such as `(x, y)`, a Dataset or a DataLoader. `torch.as_tensor` converts an array."
         )
     shape = shapes[0]
     if labels is None or len(labels) == shape[0]:

@@ -82,7 +82,9 @@ def test_minilm_on_padded_text():
 
         torch.manual_seed(0)
         callback = monitor()
-        m.make_trainer(callback, max_steps=2).fit(Sentences(), m.loader(samples, batch_size, collate_fn=collate))
+        # In float32, the model's own rounding depends on the padding, and can swap two ranks of `angle_order`.
+        trainer = m.make_trainer(callback, max_steps=2, precision="64-true")
+        trainer.fit(Sentences(), m.loader(samples, batch_size, collate_fn=collate))
         assert callback.history[-1].scalars["net.encoder.layer.5"]["cka_to_start"] < 1 - 1e-4
         return callback.history[0]
 

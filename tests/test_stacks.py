@@ -25,7 +25,8 @@ def deep(layers, width=256):
 
 def test_operations_and_waits(monkeypatch):
     monkeypatch.setenv(STACKS, "1")
-    data, counts = (torch.randn(1024, 256), torch.randint(10, (1024,))), {}
+    # The counts are those of the benchmark's 1,024 samples, whose stacks are slow on a CPU.
+    data, counts = (torch.randn(128, 256), torch.randint(10, (128,))), {}
     for layers in (16, 32):
         tracker = Tracker(net := deep(layers), data, layers=nn.ReLU)
         tracker.measure()

@@ -102,7 +102,7 @@ class _Memory(Callback):
     def on_train_batch_end(self, *_: Any) -> None:
         release_freed_memory()  # Freed blocks that the allocator keeps are not growth.
         device = torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0
-        self.bytes.append(process_bytes("VmRSS") + device)
+        self.bytes.append(process_bytes("RssAnon") + device)  # The system may drop pages of files at any time.
 
 
 def repeated(bench: Bench) -> Iterator[Row]:

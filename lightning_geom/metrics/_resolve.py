@@ -43,8 +43,7 @@ def _run_metric(template: Metric, needs: tuple[str, ...], layer: LayerView) -> M
     parameters = inspect.signature(type(metric).update).parameters
     takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     try:
-        # Copies, so that a metric that works in place cannot spoil the others.
-        given = {k: v if v is None else v.clone() for k, v in offered.items() if takes_all or k in parameters}
+        given = {name: value for name, value in offered.items() if takes_all or name in parameters}
         if not (isinstance(metric, GeometryMetric) and metric._fill(layer)):
             metric.update(**given)
         result = metric.compute()

@@ -18,11 +18,13 @@ from lightning_geom.reporting import Run, write_report
 # Milliseconds from each move of the slider to the frame that shows it.
 _SLIDE = """async () => {
   const slider = document.getElementById("slider"), times = [];
+  const repainted = (id) => new Promise((done) => charts.get($(id)).view.repainted.connect(done));
   for (let k = 0; k < 40; k++) {
     const start = performance.now();
     slider.value = 50 * k;
     slider.dispatchEvent(new Event("input"));
-    await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
+    await Promise.all([repainted("depth"), repainted("time")]);
+    await nextFrame();
     times.push(performance.now() - start);
   }
   return times.sort((a, b) => a - b);

@@ -49,7 +49,26 @@ def opened(browser, path, width=1280):
 
 
 def curves(page, chart):
-    return page.evaluate(f"Object.fromEntries(document.getElementById('{chart}').data.map(t => [t.name, t.y]))")
+    drawn = page.evaluate("id => charts.get($(id)).lines.data", chart)
+    return dict(zip(drawn["name"], drawn["y"], strict=True))
+
+
+def dots(page, chart):
+    return page.evaluate("id => charts.get($(id)).dots.data", chart)
+
+
+def place(page, chart, x, y):
+    """Where a value lies on the chart, by the axes' ranges and their frame."""
+    page.evaluate("async id => { await allDrawn(); await nextFrame(); await charts.get($(id)).view.ready; }", chart)
+    (left, right), (low, high), frame = page.evaluate(
+        """id => { const { figure: { x_range: x, y_range: y }, view } = charts.get($(id));
+        return [[x.start, x.end], [y.start, y.end], view.frame.bbox.box]; }""",
+        chart,
+    )
+    if page.is_checked("#logarithmic"):
+        y, low, high = np.log([y, low, high])
+    across, down = (x - left) / (right - left), (high - y) / (high - low)
+    return {"x": frame["x"] + across * frame["width"], "y": frame["y"] + down * frame["height"]}
 
 
 @pytest.mark.browser
@@ -81,16 +100,21 @@ def test_exploring_gives_the_values_of_the_csv_file(browser):
             [rows[k, "net.1", "angle_order"] for k in range(0, 33, 8)]
         )
 
-        point = page.locator("#time .scatterlayer .trace").first.locator(".point").nth(2)
-        point.scroll_into_view_if_needed()
-        point.hover(force=True)
-        assert f"16: {rows[16, 'net.1', 'angle_order']:.3f}"[:-1] in page.locator("#time .hovertext").text_content()
+        for is_log in (True, False):
+            page.set_checked("#logarithmic", is_log)
+            page.hover("#time", position=place(page, "time", 16, rows[16, "net.1", "angle_order"]))
+            assert page.inner_text("#time .tip") == f"run, net.1\n16: {rows[16, 'net.1', 'angle_order']:.5g}"
+        page.click("#depth", position=place(page, "depth", 3, rows[8, "net.5", "angle_order"]))
+        page.wait_for_selector(".layer-name:has-text('net.5')")
+        assert float(page.locator(".value").first.inner_text()) == pytest.approx(rows[8, "net.5", "angle_order"], 1e-5)
 
         page.click("#findings button")
         assert (page.input_value("#quantity"), page.inner_text("#step")) == ("dead_units", "16")
         assert float(page.locator(".value").first.inner_text()) == pytest.approx(rows[16, "net.3", "dead_units"])
-        assert [page.locator(f"#map-{stage} .point").count() for stage in ("start", "latest")] == [256, 256]
-        assert page.locator("#histograms .plot").count() == 4
+        assert [len(dots(page, f"map-{stage}")["x"]) for stage in ("start", "latest")] == [256, 256]
+        rings = np.array(dots(page, "map-latest")["line_alpha"]) > 0
+        assert rings.tolist() == (callback.history[-1].maps["net.3"][:, 2] > 0).tolist()
+        assert page.locator("#histograms .plot:visible").count() == 4
         page.get_by_label("probe other").uncheck()
         assert page.locator(".value").count() == 1
 
@@ -104,7 +128,10 @@ def test_names_and_messages_stay_text(browser, monitor):  # noqa: F811
     with opened(browser, "page.html", width=390) as page:
         assert page.inner_text("#findings").count(attack) == 5
         assert set(NAMES) <= set(page.locator("#layer option").all_inner_texts())
-        assert set(NAMES) <= set(page.locator("#depth .xtick").all_text_contents())
+        ticks = page.evaluate(
+            "[...charts.get($('depth')).figure.xaxes[0].major_label_overrides.values()].map(t => [t.type, t.text])"
+        )
+        assert {("PlainText", name) for name in NAMES} <= set(map(tuple, ticks))
         assert '<a href="http://localhost">x</a>' in page.inner_text("#classes") and "<b>cat" in page.inner_text(
             ".cards"
         )
@@ -128,7 +155,11 @@ def test_odd_runs_give_a_useful_page(browser, case):
             page.select_option("#quantity", quantity)
         page.select_option("#quantity", "participation_ratio")
         assert float(page.inner_text(".value")) == pytest.approx(snapshot.scalars["relu1"]["participation_ratio"], 1e-5)
-        assert page.locator("#map-latest .point").count() == 48 and page.locator("#histograms .plot").count() > 0
+        colours = dots(page, "map-latest")["fill_color"]
+        assert len(colours) == 48 and page.locator("#histograms .plot:visible").count() > 0
+        if case == "targets":
+            assert [colours[x[:, 0].argmin()], colours[x[:, 0].argmax()]] == ["#440154ff", "#fde724ff"], "viridis"
+            assert f"target {x[:, 0].max():.3g}" in page.inner_text("#classes")
 
 
 def test_a_long_run_stays_under_10_mb():

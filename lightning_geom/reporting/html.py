@@ -1,12 +1,12 @@
 """The self-contained HTML report."""
 
 from dataclasses import replace
+from importlib.metadata import distribution
 from importlib.resources import files
 from os import PathLike
 from typing import Any
 
 import jinja2
-from plotly.offline import get_plotlyjs
 
 from lightning_geom.reporting.files import replace_file
 from lightning_geom.reporting.locations import RemotePath, locate
@@ -33,6 +33,17 @@ def _source(name: str) -> str:
     return files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
+def _bokeh(name: str) -> str:
+    """Found without importing Bokeh, which is slow and changes the process's warning filters."""
+    return distribution("bokeh").locate_file(f"bokeh/server/static/js/{name}.min.js").read_text(encoding="utf-8")
+
+
+def _scripts() -> list[str]:
+    """The overview comes first, so that it shows while the rest loads."""
+    first, last = map(_source, ("shared.js", "overview.js")), map(_source, ("charts.js", "report.js"))
+    return [*first, _bokeh("bokeh"), _bokeh("bokeh-api"), *last]
+
+
 def render_page(runs: list[Run], layer: str | None = None) -> str:
     check_layer(runs, layer)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
@@ -45,7 +56,7 @@ def render_page(runs: list[Run], layer: str | None = None) -> str:
         layer_table=layer_table,
         description=_description,
         style=_source("report.css"),
-        scripts=[_source("shared.js"), _source("overview.js"), get_plotlyjs(), _source("report.js")],
+        scripts=_scripts(),
     )
 
 

@@ -1,13 +1,11 @@
 "use strict";
-// The overview's small curves are plain SVG, so that the first screen does not wait for Plotly to load.
+// The overview's small curves are plain SVG, so that the first screen does not wait for Bokeh to load.
 
 function shape(tag, attributes) {
   const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
   for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
   return made;
 }
-
-const share = (value, { low, high }) => (high > low ? (value - low) / (high - low) : 0.5);
 
 // Undefined values leave gaps. Each stretch begins with a dot, so that a lone value shows.
 function curvePath({ run, steps, values }, across, up) {

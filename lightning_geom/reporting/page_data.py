@@ -16,7 +16,7 @@ from lightning_geom.reporting.stored import Run
 from lightning_geom.reporting.tables import axis_label, layers_of, outline, shown_quantities, stages
 from lightning_geom.theory import relu_angle
 
-# With Plotly, the page then stays under 10 MB. Longer curves are thinned, and those of the main quantities last.
+# The page then stays well under 10 MB. Longer curves are thinned, and those of the main quantities last.
 _MAIN_VALUES, _OTHER_VALUES = 560_000, 200_000
 _OVERVIEW_POINTS = 400
 

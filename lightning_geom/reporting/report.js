@@ -1,7 +1,7 @@
 "use strict";
-// The charts below the overview. Plotly reads tags and $, so it gets users' names only escaped.
+// The charts below the overview.
 
-const DASHES = { random: "dot", start: "dash", latest: "solid" };
+const DASHES = { random: [2, 3], start: [9, 5], latest: [] };
 const QUANTITY_OF = { non_finite: "rms", collapse: "participation_ratio", dead_units: "dead_units", scale: "scale",
   not_learning: "cka_to_start", input_scale: "rms", data_mismatch: "rms" };
 const FEATURES = -1;
@@ -9,10 +9,10 @@ const FEATURES = -1;
 const layers = data.layers.map(([name]) => name);
 const steps = [...new Set(data.runs.flatMap((run) => run.steps))].sort((a, b) => a - b);
 
-const escaped = (text) => String(text).replace(/[&<>$]/g, (sign) => `&#${sign.charCodeAt(0)};`);
 const quantity = () => $("quantity").value;
 const layerOf = (run) => (+$("layer").value === FEATURES ? run.features : layers[+$("layer").value]);
 const step = () => steps[+$("slider").value];
+
 // One quantity of one run: a row for each step that the page holds, and a column for each layer.
 function table(run, name) {
   const entry = own(run.quantities, name);
@@ -27,76 +27,70 @@ function table(run, name) {
 
 const rowAt = (entry) => Math.max(0, entry.steps.findLastIndex((each) => each <= step()));
 
-function plot(target, traces, layout) {
-  // A chart that finds its own margins is drawn twice, so the many small ones state theirs.
-  const axis = { automargin: !layout.margin, zeroline: false, gridcolor: "#eee", fixedrange: true, exponentformat: "e" };
-  const whole = { showlegend: false, hovermode: "closest", font: { family: "system-ui, sans-serif", size: 11 },
-    margin: { l: 10, r: 10, t: 8, b: 10 }, hoverlabel: { namelength: -1 }, ...layout,
-    xaxis: { ...axis, ...layout.xaxis }, yaxis: { ...axis, ...layout.yaxis } };
-  return Plotly.react(target, traces, whole, { displayModeBar: false, responsive: true });
+function line(run, x, y, label, style = {}) {
+  const name = [data.runs.length > 1 ? run.name : "", label].filter(Boolean).join(", ");
+  const describe = (k) => `${name}\n${number(x[k], Number.isInteger(x[k]) ? 15 : 3)}: ${number(y[k], 5)}`;
+  return { x, y: Array.from(y), name, describe, colour: run.colour, width: 2, size: x.length > 60 ? 0 : 4, ...style };
 }
 
-function line(run, x, y, label, style = {}, more = {}) {
-  const name = escaped([data.runs.length > 1 ? run.name : "", label].filter(Boolean).join(", "));
-  return { x, y: Array.from(y), name, mode: x.length > 60 ? "lines" : "lines+markers", marker: { size: 5 },
-    line: { color: run.colour, width: 2, ...style }, hovertemplate: "%{x}: %{y:.5g}", ...more };
-}
-
-const PALE = [{ width: 7 }, { opacity: 0.2, mode: "lines" }];
-const upright = (x) => ({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line: { color: "#999", width: 1 }, layer: "below" });
+const PALE = { width: 7, opacity: 0.2, size: 0 };
 
 // The same range at every step and for every run, so that moving the slider moves only the curves.
 function valueAxis() {
   const entries = shownRuns().flatMap((run) => [quantity(), `${quantity()}_control`].map((name) => table(run, name))).filter(Boolean);
   const ends = entries.flatMap((entry) => [entry.range, extent(entry.random ? floats(entry.random) : [])]);
-  const isLog = $("logarithmic").checked, scaled = isLog ? Math.log10 : (x) => x;
-  const low = scaled(Math.min(...ends.map((end) => (isLog ? end.positive : end.low))));
-  const high = scaled(Math.max(...ends.map((end) => end.high)));
-  const margin = 0.05 * (high - low || Math.abs(high) || 1), label = own(data.labels, quantity());
-  return { type: isLog ? "log" : "linear", title: { text: escaped(label === "value" ? quantity() : label) },
-    range: Number.isFinite(margin) ? [low - margin, high + margin] : undefined };
+  const low = Math.min(...ends.map((end) => end.low)), high = Math.max(...ends.map((end) => end.high));
+  const least = Math.min(...ends.map((end) => end.positive)), isLog = $("logarithmic").checked && high > 0;
+  const range = isLog ? padded(Math.log10(least), Math.log10(high)).map((power) => 10 ** power) : padded(low, high);
+  const label = own(data.labels, quantity());
+  return { isLog, range, title: label === "value" ? quantity() : label };
 }
 
-function profile(run, row, label, style, more = {}) {
+function profile(run, row, label, style) {
   return [false, true].map((isInner) => {
     const kept = run.layers.map((_, k) => k).filter((k) => run.inner.includes(run.layers[k]) === isInner);
     kept.sort((a, b) => layers.indexOf(run.layers[a]) - layers.indexOf(run.layers[b]));
-    const inner = { marker: { size: 7, symbol: "circle-open" }, line: { color: run.colour, ...style, width: 0.7 } };
-    return line(run, kept.map((k) => layers.indexOf(run.layers[k])), kept.map((k) => row[k]), label, style,
-      { text: kept.map((k) => escaped(run.layers[k])), hovertemplate: "%{text}: %{y:.5g}", ...more, ...(isInner ? inner : {}) });
+    const trace = line(run, kept.map((k) => layers.indexOf(run.layers[k])), kept.map((k) => row[k]), label, style);
+    trace.describe = (k) => `${trace.name}\n${layers[trace.x[k]]}: ${number(trace.y[k], 5)}`;
+    return isInner ? { ...trace, width: 0.7, size: trace.size && 7, isHollow: true } : trace;
   }).filter((trace) => trace.x.length);
 }
 
 function drawDepth() {
-  const isAlone = shownRuns().length === 1, faint = { opacity: isAlone ? 0.6 : 0.3, mode: "lines" };
+  const faint = { width: 1.5, opacity: shownRuns().length === 1 ? 0.6 : 0.3, size: 0 };
   const traces = shownRuns().flatMap((run) => {
     const entry = table(run, quantity()), control = table(run, `${quantity()}_control`);
     if (!entry) return [];
     return [
-      ...(entry.random ? profile(run, floats(entry.random), "random weights", { dash: "dot", width: 1.5 }, faint) : []),
-      ...(entry.steps.length > 1 ? profile(run, entry.rows[0], "start", { dash: "dash", width: 1.5 }, faint) : []),
-      ...(control ? profile(run, control.rows[rowAt(control)], "permuted labels", ...PALE).slice(0, 1) : []),
-      ...profile(run, entry.rows[rowAt(entry)], `step ${entry.steps[rowAt(entry)]}`, {}),
+      ...(entry.random ? profile(run, floats(entry.random), "random weights", { ...faint, dash: DASHES.random }) : []),
+      ...(entry.steps.length > 1 ? profile(run, entry.rows[0], "start", { ...faint, dash: DASHES.start }) : []),
+      ...(control ? profile(run, control.rows[rowAt(control)], "permuted labels", PALE).slice(0, 1) : []),
+      ...profile(run, entry.rows[rowAt(entry)], `step ${entry.steps[rowAt(entry)]}`, { size: 4 }),
     ];
   });
-  const every = Math.ceil((layers.length * 16) / $("depth").clientWidth), ticks = layers.map((_, k) => k).filter((k) => k % every === 0);
-  const xaxis = { tickvals: ticks, ticktext: ticks.map((k) => escaped(data.layers[k][1])), tickangle: -55, range: [-0.5, layers.length - 0.5] };
-  return plot("depth", traces, { xaxis, yaxis: valueAxis(), shapes: shownRuns().map((run) => upright(layers.indexOf(layerOf(run)))) });
+  const every = Math.ceil((layers.length * 16) / $("depth").clientWidth);
+  const names = new Map(data.layers.map(([, short], k) => [k, short]).filter(([k]) => k % every === 0));
+  plotCurves($("depth"), traces, {
+    x: { names, range: [-0.5, layers.length - 0.5] },
+    y: valueAxis(),
+    marks: shownRuns().map((run) => layers.indexOf(layerOf(run))),
+    onPick: (k) => { $("layer").value = k; onLayer(); },
+  });
 }
 
 function drawTime() {
   const traces = shownRuns().flatMap((run) => {
     const entry = table(run, quantity()), control = table(run, `${quantity()}_control`), chosen = run.layers.indexOf(layerOf(run));
     if (!entry) return [];
-    const curve = (source, k, label, style, more) => line(run, source.steps, source.rows.map((row) => row[k]), label, style, more);
-    const faint = (k) => ({ opacity: 0.15 + (0.5 * k) / run.layers.length, mode: "lines" });
-    const others = $("all-layers").checked ? run.layers.map((name, k) => curve(entry, k, name, { width: 1 }, faint(k))) : [];
+    const curve = (source, k, label, style) => line(run, source.steps, source.rows.map((row) => row[k]), label, style);
+    const faint = (k) => ({ opacity: 0.15 + (0.5 * k) / run.layers.length, width: 1, size: 0 });
+    const others = $("all-layers").checked ? run.layers.map((name, k) => curve(entry, k, name, faint(k))) : [];
     if (chosen < 0) return others;
-    return [...others, ...(control ? [curve(control, chosen, "permuted labels", ...PALE)] : []), curve(entry, chosen, layerOf(run), { width: 2.5 })];
+    return [...others, ...(control ? [curve(control, chosen, "permuted labels", PALE)] : []), curve(entry, chosen, layerOf(run), { width: 2.5 })];
   });
   const stride = Math.max(1, ...shownRuns().map((run) => table(run, quantity())?.stride ?? 1));
   $("thinned").textContent = stride > 1 ? `The page holds one in ${stride} measurements of this quantity.` : "";
-  return plot("time", traces, { xaxis: { title: { text: "step" } }, yaxis: valueAxis(), shapes: [upright(step())] });
+  plotCurves($("time"), traces, { x: { title: "step", range: padded(steps[0], steps.at(-1)) }, y: valueAxis(), marks: [step()] });
 }
 
 function showValues() {
@@ -109,34 +103,39 @@ function showValues() {
   }));
 }
 
+// The colour of a class or a target on a run's maps, and the entries of their key.
+function mapColours(run) {
+  const { colours = [], are_classes: areClasses } = run.stages.latest.map;
+  if (!areClasses) {
+    const targets = extent(colours.map(Number)), { Viridis256 } = Bokeh.Palettes;
+    const colourOf = (target) => `#${(Viridis256[Math.round(255 * share(Number(target), targets))] ?? 0x8c8c8cff).toString(16).padStart(8, "0")}`;
+    const key = [0, 0.25, 0.5, 0.75, 1].map((part) => targets.low + part * (targets.high - targets.low));
+    return { colourOf, key: key.map((target) => [`target ${number(target, 3)}`, colourOf(target)]) };
+  }
+  const classes = [...new Set(colours)].sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
+  const nth = (k) => (classes.length > COLOURS.length ? `hsl(${Math.round(k * 137.5) % 360},65%,${35 + (k % 3) * 12}%)` : COLOURS[k]);
+  return { colourOf: (name) => nth(classes.indexOf(name)), key: classes.length > 30 ? [] : classes.map((name, k) => [name, nth(k)]) };
+}
+
 function drawMaps() {
-  const run = data.runs[+$("map-run").value], latest = run.stages.latest.map;
-  const classes = latest?.are_classes ? [...new Set(latest.colours)].sort((a, b) => a.localeCompare(b, "en", { numeric: true })) : [];
-  const colourOf = (k) => (classes.length > COLOURS.length ? `hsl(${(k * 137.5) % 360},65%,${35 + (k % 3) * 12}%)` : COLOURS[k]);
-  $("classes").replaceChildren(...(classes.length > 30 ? [] : classes).map((name, k) => element("span", {}, swatch(colourOf(k), "dot"), name)));
-  $("map-rings").hidden = !classes.length;
+  const run = data.runs[+$("map-run").value], latest = run.stages.latest.map, { colourOf, key } = mapColours(run);
+  $("classes").replaceChildren(...key.map(([name, colour]) => element("span", {}, swatch(colour, "dot"), name)));
+  $("map-rings").hidden = !(latest.are_classes && latest.colours.length);
   for (const stage of ["start", "latest"]) {
-    const map = run.stages[stage]?.map, columns = own(map?.layers, layerOf(run)), target = $(`map-${stage}`);
+    const map = run.stages[stage]?.map, points = own(map?.layers, layerOf(run)), target = $(`map-${stage}`);
     target.parentElement.hidden = !run.stages[stage];
-    target.previousElementSibling.textContent = `Step ${run.stages[stage]?.step}${columns ? "" : ": no map of this layer"}`;
-    target.hidden = !columns;
-    if (!columns) continue;
-    const [x, y, marks] = columns, byClass = map.colours.map((name) => colourOf(classes.indexOf(name)));
-    const colours = map.are_classes ? { color: classes.length ? byClass : run.colour }
-      : { color: map.colours.map(Number), colorscale: "Viridis", colorbar: { thickness: 10, title: { text: "target" } } };
-    const marker = { size: 6, opacity: 0.8, line: { color: "#000", width: marks.map((mark) => 1.2 * mark) }, ...colours };
-    const text = map.colours.map((colour) => escaped(typeof colour === "number" ? number(colour, 4) : colour));
-    const bare = { showticklabels: false, showgrid: false, showline: true, mirror: true, linecolor: "#ddd" };
-    plot(target, [{ x, y, mode: "markers", marker, text, hoverinfo: text.length ? "text" : "skip" }],
-      { margin: { l: 10, r: 10, t: 8, b: 10 }, xaxis: bare, yaxis: { ...bare, scaleanchor: "x" } });
+    target.previousElementSibling.textContent = `Step ${run.stages[stage]?.step}${points ? "" : ": no map of this layer"}`;
+    target.hidden = !points;
+    if (!points) continue;
+    const [x, y, rings] = points, describe = (k) => (typeof map.colours[k] === "number" ? number(map.colours[k], 4) : map.colours[k]);
+    plotMap(target, { x, y, rings, describe, size: 6, opacity: 0.8, colour: run.colour, colours: map.colours.map(colourOf) });
   }
 }
 
 function stageLines(read) {
   return shownRuns().flatMap((run) => Object.entries(run.stages).flatMap(([name, stage]) => {
-    const label = name === "random" ? "random weights" : `step ${stage.step}`;
-    return read(run, stage, name === "latest", (x, y) => line(run, x, y, label, { dash: DASHES[name], width: name === "latest" ? 2 : 1.3 },
-      { mode: "lines", hovertemplate: "%{x:.3g}: %{y:.3g}" }));
+    const label = name === "random" ? "random weights" : `step ${stage.step}`, isLatest = name === "latest";
+    return read(run, stage, isLatest, (x, y) => line(run, x, y, label, { dash: DASHES[name], width: isLatest ? 2 : 1.3, size: 0 }));
   }));
 }
 
@@ -148,21 +147,22 @@ function drawHistograms() {
   const traces = (name) => stageLines((run, stage, isLatest, make) => {
     const stored = own(stage.histograms, layerOf(run)), control = isLatest && own(stored, `${name}_control`);
     if (!own(stored, name)) return [];
-    const pale = control ? [line(run, ...outline(control), "permuted labels", PALE[0], { ...PALE[1], hovertemplate: "%{x:.3g}: %{y:.3g}" })] : [];
-    return [...pale, make(...outline(stored[name]))];
+    return [...(control ? [line(run, ...outline(control), "permuted labels", PALE)] : []), make(...outline(stored[name]))];
   });
   let panels = [["closest other class", `closest_inter_${kind}`], ["farthest same class", `farthest_intra_${kind}`],
     ["pairs from different classes", `${kind}_inter`], ["pairs from one class", `${kind}_intra`]]
     .map(([title, name]) => [title, traces(name)]).filter(([, lines]) => lines.length);
   if (!panels.length) panels = [["all pairs", traces(kind)]].filter(([, lines]) => lines.length);
-  $("histograms").querySelectorAll(".plot").forEach((old) => Plotly.purge(old));
-  $("histograms").replaceChildren(...panels.map(([title]) => element("section", {}, element("h3", {}, title), element("div", { className: "plot" }))));
-  if (!panels.length) $("histograms").append(element("p", {}, "There are none for this layer."));
+  $("no-histograms").hidden = panels.length > 0;
+  [...$("histograms").children].forEach((section, k) => { section.hidden = k >= panels.length; });
   const unchanged = kind.endsWith("ratio") ? 1 : 0;
   const { low, high } = extent([unchanged, ...panels.flatMap(([, lines]) => lines.flatMap((each) => each.x))]);
-  const xaxis = { range: [low - 0.03 * (high - low), high + 0.03 * (high - low)], title: { text: $("comparison").selectedOptions[0].text } };
-  panels.forEach(([, lines], k) => plot($("histograms").children[k].lastChild, lines,
-    { margin: { l: 10, r: 10, t: 8, b: 40 }, xaxis, yaxis: { rangemode: "tozero", showticklabels: false, showgrid: false }, shapes: [upright(unchanged)] }));
+  const x = { range: padded(low, high), title: $("comparison").selectedOptions[0].text };
+  panels.forEach(([title, lines], k) => {
+    const [heading, target] = $("histograms").children[k].children, top = 1.05 * extent(lines.flatMap((each) => each.y)).high;
+    heading.textContent = title;
+    plotCurves(target, lines, { x, y: { range: [0, top], isHidden: true }, marks: [unchanged] });
+  });
 }
 
 function drawAngles() {
@@ -172,12 +172,14 @@ function drawAngles() {
   });
   $("angle-section").hidden = !traces.length;
   if (!traces.length) return;
-  const [run] = shownRuns(), depth = Math.max(1, own(run.relus, layerOf(run)) ?? 1), y = Array.from(floats(data.theory[depth]));
-  const guide = { mode: "lines", hovertemplate: "%{x:.3g}: %{y:.3g}" };
-  traces.unshift({ ...guide, x: [0, Math.PI], y: [0, Math.PI], name: "unchanged", line: { color: "#ccc", width: 1 } },
-    { ...guide, x: y.map((_, k) => (k * Math.PI) / (y.length - 1)), y, name: `theory for ReLU depth ${depth}`, line: { color: "#000", width: 1 } });
-  const top = 1.1 * Math.max(Math.PI / 2, ...traces.slice(2).flatMap((trace) => trace.y));
-  plot("angles", traces, { xaxis: { title: { text: "angle in the reference (rad)" } }, yaxis: { title: { text: "mean angle at the layer (rad)" }, range: [0, top] } });
+  const [run] = shownRuns(), depth = Math.max(1, own(run.relus, layerOf(run)) ?? 1), theory = floats(data.theory[depth]);
+  const angles = Array.from(theory, (_, k) => (k * Math.PI) / (theory.length - 1));
+  const guide = (y, label, colour) => line({ colour }, angles, y, label, { width: 1, size: 0 });
+  const top = 1.1 * extent([Math.PI / 2, ...traces.flatMap((trace) => trace.y)]).high;
+  plotCurves($("angles"), [guide(angles, "unchanged", "#ccc"), guide(theory, `theory for ReLU depth ${depth}`, "#000"), ...traces], {
+    x: { title: "angle in the reference (rad)", range: [0, Math.PI] },
+    y: { title: "mean angle at the layer (rad)", range: [0, top] },
+  });
 }
 
 function onQuantity() {
@@ -192,12 +194,6 @@ function drawCurves() {
   showValues();
   drawDepth();
   drawTime();
-}
-
-function onStep() {
-  showValues();
-  drawDepth();
-  Plotly.relayout("time", { "shapes[0].x0": step(), "shapes[0].x1": step() });
 }
 
 function drawLayer() {
@@ -222,7 +218,9 @@ function jumpTo(name, layer, at) {
   $("explore").scrollIntoView();
 }
 
-function setUp() {
+const nextFrame = () => new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
+
+async function setUp() {
   const options = (names) => names.map((name) => new Option(name, name));
   $("quantity").append(element("optgroup", { label: "Main" }, ...options(data.main)), element("optgroup", { label: "Others" }, ...options(data.others)));
   $("quantity").value = ["knn_accuracy", "knn_r2", "participation_ratio"].find((name) => data.main.includes(name)) ?? $("quantity").value;
@@ -230,7 +228,7 @@ function setUp() {
   if (features.size > 1) $("layer").append(new Option("each run's features", FEATURES));
   $("layer").append(...layers.map((name, k) => new Option(name, k)));
   $("layer").value = data.layer === null && features.size > 1 ? FEATURES : Math.max(0, layers.indexOf(data.layer ?? data.runs[0].features));
-  Object.assign($("slider"), { max: steps.length - 1, value: steps.length - 1, disabled: steps.length < 2, oninput: onStep });
+  Object.assign($("slider"), { max: steps.length - 1, value: steps.length - 1, disabled: steps.length < 2, oninput: drawCurves });
 
   $("map-run").append(...data.runs.flatMap((run, k) => (run.stages.latest.map ? [new Option(run.name, k)] : [])));
   $("map-section").hidden = !$("map-run").options.length;
@@ -253,13 +251,14 @@ function setUp() {
 
   for (const title of $("overview").querySelectorAll("h3")) title.onclick = () => jumpTo(title.textContent);
   onQuantity();
-  $("depth").on("plotly_click", ({ points }) => { $("layer").value = points[0].x; onLayer(); });
-  // These two are painted before the charts further down are drawn.
-  requestAnimationFrame(() => setTimeout(() => {
-    performance.mark("painted");
-    drawLayer();
-    document.body.dataset.ready = "true";
-  }));
+  // The explorer is painted before the charts further down are drawn.
+  await allDrawn();
+  await nextFrame();
+  performance.mark("painted");
+  drawLayer();
+  await allDrawn();
+  await nextFrame();
+  document.body.dataset.ready = "true";
 }
 
 setUp();

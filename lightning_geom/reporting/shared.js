@@ -29,3 +29,5 @@ function extent(values) {
   }
   return { low, high, positive };
 }
+
+const share = (value, { low, high }) => (high > low ? (value - low) / (high - low) : 0.5);

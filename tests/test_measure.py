@@ -10,6 +10,7 @@ from torch.utils.data import TensorDataset
 from torchmetrics import Metric
 
 from lightning_geom import GeometryWarning, functional, init_gaussian, measure, metrics
+from lightning_geom.probing.layers.sketch import Sketch
 from tests import models as m
 from tests import reference
 from tests.reference import assert_same_scalars
@@ -163,6 +164,15 @@ def test_the_sketch_is_close_and_the_same_for_any_batching(width):
     assert sketched.scalars["1"]["hamming_distortion"] == exact.scalars["1"]["hamming_distortion"]
     in_hook = measure(net, m.loader(data, 7), max_features=width).scalars["1"]
     assert in_hook == pytest.approx({name: sketched.scalars["1"][name] for name in in_hook}, rel=1e-5, nan_ok=True)
+
+
+@pytest.mark.parametrize("entries", [9, 14, 41, 42, 43, 56, 59, 300])
+def test_the_sketch_adds_each_entry_to_one_bucket_with_one_sign(entries):
+    sketch, x = Sketch(8, seed=0), torch.randn(5, entries, dtype=torch.float64)
+    matrix = sketch.into(torch.full((entries, 8), torch.nan), torch.eye(entries))
+    assert torch.equal(matrix.abs(), F.one_hot(torch.arange(entries) % 7, 8).float())
+    assert matrix.min() == -1 and matrix.max() == 1
+    torch.testing.assert_close(sketch.into(x.new_empty(5, 8), x), x @ matrix.double())
 
 
 class MeanNorm(Metric):

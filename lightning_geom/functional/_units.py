@@ -49,6 +49,13 @@ def _magnitudes(x: Tensor, axes: list[int], low: Tensor) -> Tensor:
     return x.sum(axes) if bool((low >= 0).all()) else in_chunks(lambda part: part.abs().sum(axes), x)
 
 
+def _lengths(x: Tensor, others: list[int]) -> Tensor:
+    """For each sample, the norms of parts that make it up. One along adjacent entries is ten times as fast."""
+    (unit_axis,) = set(range(1, x.ndim)) - set(others)
+    is_units_last = x.stride(unit_axis) == 1 and x.shape[unit_axis] < x.shape[1:].numel()
+    return torch.linalg.vector_norm(x, 2, unit_axis if is_units_last else others).flatten(1)
+
+
 def sample_units(x: Tensor, unit_axis: int, mask: Tensor | None = None) -> Units:
     """The `Units` of each sample of a real tensor. `mask` marks the real positions on the second axis."""
     x = x.detach().to(torch.promote_types(x.dtype, torch.float32))
@@ -63,7 +70,7 @@ def sample_units(x: Tensor, unit_axis: int, mask: Tensor | None = None) -> Units
         low, high = x.where(real, math.inf).amin(others), x.where(real, -math.inf).amax(others)
         x = x.where(real, 0)
     # Float32 sums are exact enough over one unit of one sample.
-    parts = (entries, torch.linalg.vector_norm(x, 2, others), _magnitudes(x, others, low), low, high)
+    parts = (entries, _lengths(x, others), _magnitudes(x, others, low), low, high)
     device = torch.device("cpu") if x.device.type == "mps" else x.device  # It has no float64.
     entries, lengths, magnitudes, low, high = (part.to(device).double() for part in parts)
     return Units(entries, lengths.square().sum(1), magnitudes.sum(1), low, high)

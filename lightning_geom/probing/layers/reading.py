@@ -1,5 +1,6 @@
 """Reading one batch: hooks hand on each tapped tensor as it passes, with the samples first and with its mask."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,6 +32,9 @@ class Reader(Watcher):
         sites = [tap.place.site for tap in taps] + [tap.mask.site for tap in taps if tap.mask and tap.mask.site]
         super().__init__({site.module: modules[site.module] for site in sites})
         self._taps, self._count, self._hand_on = taps, count, take
+        self._at: dict[Place, list[Tap]] = defaultdict(list)
+        for tap in taps:
+            self._at[tap.place].append(tap)
         self.masks: dict[Mask, Tensor] = {}
         self._wanted_masks = {tap.mask for tap in taps if tap.mask is not None}
         self._fields: list[Tensor] = []
@@ -74,8 +78,8 @@ class Reader(Watcher):
         waiting, self._waiting = self._waiting, []
         for tap, tensor in waiting:
             self._deliver_when_masked(tap, tensor)
-        for tap in self._taps:
-            if tap.place == Place(site, "input") and (given := main_input(arguments)) is not None:
+        for tap in self._at[Place(site, "input")]:
+            if (given := main_input(arguments)) is not None:
                 self._take(tap, given)
         if self._stops_on_entering:
             self._stop_if_done()
@@ -85,8 +89,8 @@ class Reader(Watcher):
             raise StopPass
 
     def leave(self, site: Site, output: Any) -> None:
-        for tap in self._taps:
-            if tap.place == Place(site, "output") and tap.index < len(found := activations(output)):
+        for tap in self._at[Place(site, "output")]:
+            if tap.index < len(found := activations(output)):
                 self._take(tap, found[tap.index])
         self._stop_if_done()
 

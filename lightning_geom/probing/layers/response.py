@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_geom._errors import is_out_of_memory
-from lightning_geom.functional._arithmetic import seeded
+from lightning_geom.functional._arithmetic import full_precision, seeded
 from lightning_geom.probing.layers.hooks import (
     Activation,
     Place,
@@ -30,12 +30,13 @@ from lightning_geom.probing.samples.batches import Batch, assigns_nodes, primary
 Summaries = dict[Place, Tensor]
 
 
+@full_precision()
 def _summary(activation: Activation) -> Tensor:
     """A matrix over the two leading axes, in which a change to any entry shows."""
     tensor = as_real(unpack(activation)[0].detach())
     cells = tensor.reshape(*tensor.shape[:2], *[1] * (tensor.ndim < 2), math.prod(tensor.shape[2:]))
     weights = torch.arange(cells.shape[2], device=cells.device, dtype=torch.float32).mul_(2.4).cos_()
-    return (cells.float() * weights).sum(2).nan_to_num_(0, 0, 0)
+    return (cells.float() @ weights).nan_to_num_(0, 0, 0)
 
 
 class _Summariser(Watcher):

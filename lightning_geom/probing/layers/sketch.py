@@ -5,7 +5,17 @@ from torch import Tensor
 
 from lightning_geom.functional._arithmetic import seeded
 
-_MANY_FOLDS = 6
+_MANY_FOLDS, _CPU_FOLDS, _DEVICE_FOLDS = 6, 4, 32
+
+
+def _fold(x: Tensor, signs: Tensor, out: Tensor) -> Tensor:
+    """Cut `x * signs` into pieces as wide as `out`, and add them up. It reads `x` once."""
+    width = out.shape[1]
+    (first, first_signs), *others = zip(x.split(width, 1), signs.split(width), strict=True)
+    torch.mul(first, first_signs, out=out)
+    for piece, its_signs in others:
+        (out if piece.shape[1] == width else out[:, : piece.shape[1]]).addcmul_(piece, its_signs)
+    return out
 
 
 class Sketch:
@@ -28,16 +38,12 @@ class Sketch:
     def into(self, out: Tensor, x: Tensor) -> Tensor:
         """Write the sketch of `x` to `out`."""
         signs, k = self._signs_for(x, out.dtype), self._buckets
-        whole = x.shape[1] // k * k
         out[:, k:] = 0
-        if x.is_cpu and whole < _MANY_FOLDS * k:
-            torch.mul(x[:, :k], signs[:k], out=out[:, :k])
-            for start in range(k, whole, k):
-                out[:, :k].addcmul_(x[:, start : start + k], signs[start : start + k])
-        else:
-            # One kernel for many folds, a few rows at a time to bound the temporary.
-            step = max(1, (1 << (20 if x.is_cpu else 26)) // whole)
-            for rows, target in zip(x.split(step), out.split(step), strict=True):
-                target[:, :k] = (rows[:, :whole] * signs[:whole]).view(len(rows), -1, k).sum(1)
-        out[:, : x.shape[1] - whole].addcmul_(x[:, whole:], signs[whole:])
+        if x.is_cpu and x.shape[1] < _MANY_FOLDS * k:
+            _fold(x, signs, out[:, :k])
+            return out
+        # Several folds at a time, so that each operation is worth its call, and its sums stay in the cache.
+        folds = min(_CPU_FOLDS if x.is_cpu else _DEVICE_FOLDS, x.shape[1] // k)
+        sums = _fold(x, signs, out.new_empty(len(x), folds * k))
+        torch.sum(sums.view(len(x), folds, k), 1, out=out[:, :k])
         return out

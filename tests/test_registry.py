@@ -6,6 +6,7 @@ import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
+from torchmetrics import Metric
 
 from lightning_geom import Tracker, functional, measure, metrics, register_quantity
 from lightning_geom.metrics._registry import REGISTRY
@@ -73,6 +74,22 @@ def test_a_quantity_that_writes_to_its_view_changes_no_other(part):
 
     net, (x, y) = m.mlp().double(), m.vectors()
     plain, written = (Tracker(net, (x.double(), y), metrics=[*own, "default"]) for own in ([], ["writes"]))
+    for _ in range(2):
+        found = written.measure()
+        assert found.scalars["relu2"]["writes"] == 0
+        reference.assert_same_scalars(found, plain.measure(), but=["writes"])
+
+
+def test_a_metric_object_that_writes_to_its_arguments_changes_no_other():
+    class Writes(Metric):
+        def update(self, features, reference, labels):
+            self.left = sum(float(tensor.zero_().sum()) for tensor in (features, reference, labels))
+
+        def compute(self):
+            return self.left
+
+    net, data = m.mlp(), m.vectors()
+    plain, written = (Tracker(net, data, metrics=["default", *own, metrics.RankMe()]) for own in ([], [Writes()]))
     for _ in range(2):
         found = written.measure()
         assert found.scalars["relu2"]["writes"] == 0

@@ -81,7 +81,7 @@ def test_another_probe_is_reported():
 def test_a_newer_state_does_not_stop_training():
     train(monitor(), 1)
     checkpoint = torch.load("saved/epoch=0.ckpt", weights_only=True)
-    checkpoint["callbacks"]["GeometryMonitor"]["version"] = 99
+    checkpoint["callbacks"]["GeometryMonitor"] = {"version": 99, "other keys": []}
     torch.save(checkpoint, "newer.ckpt")
     with pytest.warns(GeometryWarning, match="version is 99.*Upgrade"):
         assert steps(train(monitor(strict=False), 2, resume="newer.ckpt")) == [4, 8]

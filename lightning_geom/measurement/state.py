@@ -107,13 +107,13 @@ class State:
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> "State":
-        if not isinstance(state, Mapping) or not {"version", "history"} <= state.keys():
-            raise ValueError(f"This {type(state).__name__} is not what a Tracker's `state_dict()` returns. Pass that.")
-        if state["version"] > STATE_VERSION:
+        version = state.get("version") if isinstance(state, Mapping) else None
+        if isinstance(version, int) and version > STATE_VERSION:
             raise ValueError(
-                f"The state's version is {state['version']}, and this one reads up to {STATE_VERSION}. "
-                "Upgrade lightning_geom."
+                f"The state's version is {version}, and this one reads up to {STATE_VERSION}. Upgrade lightning_geom."
             )
+        if not isinstance(version, int) or "history" not in state:
+            raise ValueError(f"This {type(state).__name__} is not what a Tracker's `state_dict()` returns. Pass that.")
         return cls(
             run_id=state["run_id"],
             history=_snapshots(state["history"]),

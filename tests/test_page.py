@@ -3,6 +3,7 @@
 import math
 import re
 import shutil
+from collections import OrderedDict
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -108,6 +109,9 @@ def test_exploring_gives_the_values_of_the_csv_file(browser):
         page.wait_for_selector(".layer-name:has-text('net.5')")
         assert float(page.locator(".value").first.inner_text()) == pytest.approx(rows[8, "net.5", "angle_order"], 1e-5)
 
+        page.click("#time", position=place(page, "time", 24, rows[24, "net.5", "angle_order"]))
+        page.wait_for_selector("#step:text-is('24')")
+
         page.click("#findings button")
         assert (page.input_value("#quantity"), page.inner_text("#step")) == ("dead_units", "16")
         assert float(page.locator(".value").first.inner_text()) == pytest.approx(rows[16, "net.3", "dead_units"])
@@ -160,6 +164,42 @@ def test_odd_runs_give_a_useful_page(browser, case):
         if case == "targets":
             assert [colours[x[:, 0].argmin()], colours[x[:, 0].argmax()]] == ["#440154ff", "#fde724ff"], "viridis"
             assert f"target {x[:, 0].max():.3g}" in page.inner_text("#classes")
+
+
+@pytest.mark.browser
+def test_unlike_runs_share_a_page_at_phone_width(browser):
+    (x, y), long = m.vectors(), "a_backbone_with_a_very_long_name_for_its_encoder_"
+    towers = nn.Sequential(OrderedDict([(f"{long}first", nn.Tanh()), (f"{long}second", nn.Softsign())]))
+    unlabelled, labelled = measure(towers, x, layers=[f"{long}first", f"{long}second"]), measure(m.mlp(), (x, y))
+    write_report(Run("classes", [labelled]), Run("none", [unlabelled]), path="page.html")
+    with opened(browser, "page.html", width=390) as page:
+        assert page.locator("#histograms h3:visible").all_inner_texts()[3:] == ["pairs from one class", "all pairs"]
+        assert page.inner_text("#depth-key") == "Solid: the chosen step."
+        page.get_by_label("classes").uncheck()
+        assert page.input_value("#map-run") == "1" and page.is_hidden("#separation")
+        page.get_by_label("classes").check()
+        page.select_option("#layer", label="relu1")
+        assert page.input_value("#map-run") == "0"
+        label = page.locator("#layer option").last.inner_text()
+        assert label.endswith("second") and len(label) <= 24
+        page.select_option("#layer", label=label)
+        assert page.input_value("#map-run") == "1" and page.inner_text("#map-layer") == f"at {long}second"
+
+
+@pytest.mark.browser
+def test_the_log_scale_has_ticks_and_says_what_it_leaves_out(browser):
+    snapshot = measure(m.mlp(), m.vectors())
+    for layer, value in zip(snapshot.scalars, (0, 0.8, 17), strict=True):
+        snapshot.scalars[layer] |= {"rms": value, "dead_units": 0}
+    write_report(snapshot, path="page.html")
+    with opened(browser, "page.html") as page:
+        page.select_option("#quantity", "rms")
+        assert page.is_hidden("#left-out")
+        page.check("#logarithmic")
+        assert page.is_visible("#left-out")
+        assert page.evaluate("charts.get($('depth')).figure.yaxes[0].ticker.ticks") == [1, 2, 5, 10]
+        page.select_option("#quantity", "dead_units")
+        assert page.is_disabled("#logarithmic")
 
 
 def test_a_long_run_stays_under_10_mb():

@@ -100,27 +100,36 @@ function padded(low, high) {
   return Number.isFinite(margin) ? [low - margin, high + margin] : [0, 1];
 }
 
-function setAxis(axis, range, { range: [start, end], title = "", names }) {
+// Over one to three decades, Bokeh's own ticks leave most of a log axis bare.
+function logTicks(low, high) {
+  const decade = Math.floor(Math.log10(low));
+  const ticks = [0, 1, 2, 3, 4].flatMap((k) => [1, 2, 5].map((digit) => Number(`${digit}e${decade + k}`))).filter((at) => low <= at && at <= high);
+  return ticks.length >= 3 && high < 3000 * low ? new Map(ticks.map((at) => [at, number(at, 1)])) : undefined;
+}
+
+function setAxis(axis, grid, range, { range: [start, end], title = "", names, tilt = "horizontal" }) {
   range.setv({ start, end });
   if ((axis.axis_label?.text ?? "") !== title) axis.axis_label = title ? plain(title) : null;
   if (names && String(axis.ticker.ticks) !== String([...names.keys()])) {
-    axis.setv({ ticker: new Bokeh.FixedTicker({ ticks: [...names.keys()] }), major_label_orientation: 0.96,
+    axis.setv({ ticker: new Bokeh.FixedTicker({ ticks: [...names.keys()] }), major_label_orientation: tilt,
       major_label_overrides: new Map([...names].map(([at, name]) => [at, plain(name)])) });
+    grid.ticker = axis.ticker;
   }
 }
 
-// An axis has a range, and may have a title and names for its ticks. `y` may be hidden or logarithmic. `marks` are upright lines.
+// An axis has a range, and may have a title and tilted names for its ticks. `x` may hold whole numbers only, and `y` may
+// be hidden or logarithmic. `marks` are upright lines.
 function plotCurves(target, traces, { x, y, marks = [], onPick }) {
-  const type = y.isLog ? "log" : "linear";
-  if (charts.get(target)?.type !== type) {
-    const made = newChart(target, { x_range: x.range, y_range: y.range, y_axis_type: type });
-    made.type = type;
+  const names = y.isLog ? logTicks(...y.range) : undefined, type = y.isLog ? "log" : "linear", kind = `${type} ${Boolean(names)}`;
+  if (charts.get(target)?.kind !== kind) {
+    const made = Object.assign(newChart(target, { x_range: x.range, y_range: y.range, y_axis_type: type }), { kind });
+    made.figure.xaxes[0].ticker.min_interval = x.isWhole ? 1 : 0;
     made.figure.xaxes[0].formatter.use_scientific = false;
     made.figure.yaxes[0].visible = made.figure.ygrids[0].visible = !y.isHidden;
   }
   const chart = Object.assign(charts.get(target), { onPick }), { figure } = chart;
-  setAxis(figure.xaxes[0], figure.x_range, x);
-  setAxis(figure.yaxes[0], figure.y_range, y);
+  setAxis(figure.xaxes[0], figure.xgrids[0], figure.x_range, x);
+  setAxis(figure.yaxes[0], figure.ygrids[0], figure.y_range, { ...y, names });
   const uprights = marks.map((at) => ({ x: [at, at], y: y.range, colour: "#999", width: 1, describe: () => "" }));
   fill(chart, [...uprights, ...traces]);
 }

@@ -40,7 +40,8 @@ def _bokeh(name: str) -> str:
 
 def _scripts() -> list[str]:
     """The overview comes first, so that it shows while the rest loads."""
-    first, last = map(_source, ("shared.js", "overview.js")), map(_source, ("charts.js", "report.js"))
+    first = map(_source, ("shared.js", "overview.js"))
+    last = map(_source, ("charts.js", "maps.js", "pairs.js", "report.js"))
     return [*first, _bokeh("bokeh"), _bokeh("bokeh-api"), *last]
 
 

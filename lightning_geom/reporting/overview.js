@@ -31,10 +31,10 @@ function fillCard(card, name) {
     ...[across.low, across.high].map((step) => label(step, step)));
 
   const say = (text, { run }) => element("span", { style: curves.length > 1 ? `color:${run.colour}` : "" }, `${text} `);
-  const showEnds = () => summary.replaceChildren(...curves.slice(0, 1).map((curve) => {
+  const showEnds = () => summary.replaceChildren(...curves.slice(0, 3).map((curve) => {
     const ends = (curve.values.length > 1 ? [curve.values[0], curve.values.at(-1)] : [...curve.values]).map((value) => number(value, 3));
-    return say(ends.join(" → ") + (["dead_units", "outlier_ratio"].includes(name) ? ", worst layer" : ""), curve);
-  }));
+    return say(ends.join(" → "), curve);
+  }), ["dead_units", "outlier_ratio"].includes(name) ? "worst layer" : "");
   picture.onpointermove = ({ clientX }) => {
     const box = picture.getBoundingClientRect(), step = across.low + ((clientX - box.left) / box.width) * (across.high - across.low);
     summary.replaceChildren(...curves.map((curve) => {

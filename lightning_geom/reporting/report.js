@@ -1,5 +1,5 @@
 "use strict";
-// The charts below the overview.
+// The explorer: its controls, and the curves by depth and through time.
 
 const DASHES = { random: [2, 3], start: [9, 5], latest: [] };
 const QUANTITY_OF = { non_finite: "rms", collapse: "participation_ratio", dead_units: "dead_units", scale: "scale",
@@ -43,6 +43,8 @@ function valueAxis() {
   const least = Math.min(...ends.map((end) => end.positive)), isLog = $("logarithmic").checked && high > 0;
   const range = isLog ? padded(Math.log10(least), Math.log10(high)).map((power) => 10 ** power) : padded(low, high);
   const label = own(data.labels, quantity());
+  $("logarithmic").disabled = !(high > 0);
+  $("left-out").hidden = !(isLog && low <= 0);
   return { isLog, range, title: label === "value" ? quantity() : label };
 }
 
@@ -68,10 +70,15 @@ function drawDepth() {
       ...profile(run, entry.rows[rowAt(entry)], `step ${entry.steps[rowAt(entry)]}`, { size: 4 }),
     ];
   });
+  const key = [["Solid: the chosen step.", true], ["Dashed: the start.", traces.some(({ dash }) => dash === DASHES.start)],
+    ["Dotted: random weights.", traces.some(({ dash }) => dash === DASHES.random)],
+    ["Thick and pale: permuted labels.", traces.some(({ width }) => width === PALE.width)],
+    ["Hollow points lie inside blocks.", traces.some(({ isHollow }) => isHollow)]];
+  $("depth-key").textContent = key.filter(([, isDrawn]) => isDrawn).map(([text]) => text).join(" ");
   const every = Math.ceil((layers.length * 16) / $("depth").clientWidth);
   const names = new Map(data.layers.map(([, short], k) => [k, short]).filter(([k]) => k % every === 0));
   plotCurves($("depth"), traces, {
-    x: { names, range: [-0.5, layers.length - 0.5] },
+    x: { names, tilt: 0.96, range: [-0.5, layers.length - 0.5] },
     y: valueAxis(),
     marks: shownRuns().map((run) => layers.indexOf(layerOf(run))),
     onPick: (k) => { $("layer").value = k; onLayer(); },
@@ -90,7 +97,12 @@ function drawTime() {
   });
   const stride = Math.max(1, ...shownRuns().map((run) => table(run, quantity())?.stride ?? 1));
   $("thinned").textContent = stride > 1 ? `The page holds one in ${stride} measurements of this quantity.` : "";
-  plotCurves($("time"), traces, { x: { title: "step", range: padded(steps[0], steps.at(-1)) }, y: valueAxis(), marks: [step()] });
+  plotCurves($("time"), traces, {
+    x: { title: "step", isWhole: true, range: padded(steps[0], steps.at(-1)) },
+    y: valueAxis(),
+    marks: [step()],
+    onPick: (at) => { $("slider").value = steps.indexOf(at); drawCurves(); },
+  });
 }
 
 function showValues() {
@@ -101,85 +113,6 @@ function showValues() {
     return element("span", {}, swatch(run.colour), found ? `${where} at step ${entry.steps[rowAt(entry)]}: ` : `${where}: `,
       element("b", { className: "value" }, found ? number(entry.rows[rowAt(entry)][k], 6) : "not measured"));
   }));
-}
-
-// The colour of a class or a target on a run's maps, and the entries of their key.
-function mapColours(run) {
-  const { colours = [], are_classes: areClasses } = run.stages.latest.map;
-  if (!areClasses) {
-    const targets = extent(colours.map(Number)), { Viridis256 } = Bokeh.Palettes;
-    const colourOf = (target) => `#${(Viridis256[Math.round(255 * share(Number(target), targets))] ?? 0x8c8c8cff).toString(16).padStart(8, "0")}`;
-    const key = [0, 0.25, 0.5, 0.75, 1].map((part) => targets.low + part * (targets.high - targets.low));
-    return { colourOf, key: key.map((target) => [`target ${number(target, 3)}`, colourOf(target)]) };
-  }
-  const classes = [...new Set(colours)].sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
-  const nth = (k) => (classes.length > COLOURS.length ? `hsl(${Math.round(k * 137.5) % 360},65%,${35 + (k % 3) * 12}%)` : COLOURS[k]);
-  return { colourOf: (name) => nth(classes.indexOf(name)), key: classes.length > 30 ? [] : classes.map((name, k) => [name, nth(k)]) };
-}
-
-function drawMaps() {
-  const run = data.runs[+$("map-run").value], latest = run.stages.latest.map, { colourOf, key } = mapColours(run);
-  $("classes").replaceChildren(...key.map(([name, colour]) => element("span", {}, swatch(colour, "dot"), name)));
-  $("map-rings").hidden = !(latest.are_classes && latest.colours.length);
-  for (const stage of ["start", "latest"]) {
-    const map = run.stages[stage]?.map, points = own(map?.layers, layerOf(run)), target = $(`map-${stage}`);
-    target.parentElement.hidden = !run.stages[stage];
-    target.previousElementSibling.textContent = `Step ${run.stages[stage]?.step}${points ? "" : ": no map of this layer"}`;
-    target.hidden = !points;
-    if (!points) continue;
-    const [x, y, rings] = points, describe = (k) => (typeof map.colours[k] === "number" ? number(map.colours[k], 4) : map.colours[k]);
-    plotMap(target, { x, y, rings, describe, size: 6, opacity: 0.8, colour: run.colour, colours: map.colours.map(colourOf) });
-  }
-}
-
-function stageLines(read) {
-  return shownRuns().flatMap((run) => Object.entries(run.stages).flatMap(([name, stage]) => {
-    const label = name === "random" ? "random weights" : `step ${stage.step}`, isLatest = name === "latest";
-    return read(run, stage, isLatest, (x, y) => line(run, x, y, label, { dash: DASHES[name], width: isLatest ? 2 : 1.3, size: 0 }));
-  }));
-}
-
-function drawHistograms() {
-  const kind = $("comparison").value, outline = (text) => {
-    const [first, width, ...density] = floats(text);
-    return [density.map((_, k) => first + k * width), density];
-  };
-  const traces = (name) => stageLines((run, stage, isLatest, make) => {
-    const stored = own(stage.histograms, layerOf(run)), control = isLatest && own(stored, `${name}_control`);
-    if (!own(stored, name)) return [];
-    return [...(control ? [line(run, ...outline(control), "permuted labels", PALE)] : []), make(...outline(stored[name]))];
-  });
-  let panels = [["closest other class", `closest_inter_${kind}`], ["farthest same class", `farthest_intra_${kind}`],
-    ["pairs from different classes", `${kind}_inter`], ["pairs from one class", `${kind}_intra`]]
-    .map(([title, name]) => [title, traces(name)]).filter(([, lines]) => lines.length);
-  if (!panels.length) panels = [["all pairs", traces(kind)]].filter(([, lines]) => lines.length);
-  $("no-histograms").hidden = panels.length > 0;
-  [...$("histograms").children].forEach((section, k) => { section.hidden = k >= panels.length; });
-  const unchanged = kind.endsWith("ratio") ? 1 : 0;
-  const { low, high } = extent([unchanged, ...panels.flatMap(([, lines]) => lines.flatMap((each) => each.x))]);
-  const x = { range: padded(low, high), title: $("comparison").selectedOptions[0].text };
-  panels.forEach(([title, lines], k) => {
-    const [heading, target] = $("histograms").children[k].children, top = 1.05 * extent(lines.flatMap((each) => each.y)).high;
-    heading.textContent = title;
-    plotCurves(target, lines, { x, y: { range: [0, top], isHidden: true }, marks: [unchanged] });
-  });
-}
-
-function drawAngles() {
-  const traces = stageLines((run, stage, _, make) => {
-    const stored = own(stage.angles, layerOf(run)), values = Array.from(stored ? floats(stored) : []), count = values.length / 3;
-    return count ? [make(values.slice(0, count), values.slice(count, 2 * count))] : [];
-  });
-  $("angle-section").hidden = !traces.length;
-  if (!traces.length) return;
-  const [run] = shownRuns(), depth = Math.max(1, own(run.relus, layerOf(run)) ?? 1), theory = floats(data.theory[depth]);
-  const angles = Array.from(theory, (_, k) => (k * Math.PI) / (theory.length - 1));
-  const guide = (y, label, colour) => line({ colour }, angles, y, label, { width: 1, size: 0 });
-  const top = 1.1 * extent([Math.PI / 2, ...traces.flatMap((trace) => trace.y)]).high;
-  plotCurves($("angles"), [guide(angles, "unchanged", "#ccc"), guide(theory, `theory for ReLU depth ${depth}`, "#000"), ...traces], {
-    x: { title: "angle in the reference (rad)", range: [0, Math.PI] },
-    y: { title: "mean angle at the layer (rad)", range: [0, top] },
-  });
 }
 
 function onQuantity() {
@@ -199,6 +132,7 @@ function drawCurves() {
 function drawLayer() {
   const names = [...new Set(shownRuns().map(layerOf))].join(", ");
   document.querySelectorAll(".layer-name").forEach((each) => { each.textContent = `at ${names}`; });
+  chooseMapRun();
   if (!$("map-section").hidden) drawMaps();
   drawHistograms();
   drawAngles();
@@ -226,7 +160,7 @@ async function setUp() {
   $("quantity").value = ["knn_accuracy", "knn_r2", "participation_ratio"].find((name) => data.main.includes(name)) ?? $("quantity").value;
   const features = new Set(data.runs.map((run) => run.features));
   if (features.size > 1) $("layer").append(new Option("each run's features", FEATURES));
-  $("layer").append(...layers.map((name, k) => new Option(name, k)));
+  $("layer").append(...data.layers.map(([name, short], k) => element("option", { value: k, title: name }, name.length > 32 ? short : name)));
   $("layer").value = data.layer === null && features.size > 1 ? FEATURES : Math.max(0, layers.indexOf(data.layer ?? data.runs[0].features));
   Object.assign($("slider"), { max: steps.length - 1, value: steps.length - 1, disabled: steps.length < 2, oninput: drawCurves });
 
@@ -245,8 +179,11 @@ async function setUp() {
   $("comparison").onchange = drawHistograms;
   $("map-run").onchange = drawMaps;
   for (const button of document.querySelectorAll("#findings button")) {
-    const { kind, layer, step: at } = button.dataset;
-    button.onclick = () => jumpTo(own(QUANTITY_OF, kind) ?? "knn_accuracy", layer, +at);
+    const { run, kind, layer, step: at } = button.dataset;
+    button.onclick = () => {
+      for (const option of $("map-run").options) option.selected ||= option.textContent === run;
+      jumpTo(own(QUANTITY_OF, kind) ?? "knn_accuracy", layer, +at);
+    };
   }
 
   for (const title of $("overview").querySelectorAll("h3")) title.onclick = () => jumpTo(title.textContent);

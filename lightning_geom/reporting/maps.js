@@ -34,6 +34,6 @@ function drawMaps() {
 
 // Away from a run that is hidden, or that has no map of the chosen layer.
 function chooseMapRun() {
-  const fitting = shownRuns().filter((run) => own(run.stages.latest.map?.layers, layerOf(run)));
+  const fitting = shownRuns().filter((run) => run.stages.latest.map && Object.values(run.stages).some(({ map }) => own(map?.layers, layerOf(run))));
   if (fitting.length && !fitting.includes(data.runs[+$("map-run").value])) $("map-run").value = data.runs.indexOf(fitting[0]);
 }

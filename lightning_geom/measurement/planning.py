@@ -12,7 +12,7 @@ from lightning_geom.probing.runtime import Runtime
 from lightning_geom.probing.samples.probe import Batching, Probe
 
 # Of a pass. Past this on a CPU, tensors leave the cache, and each new one is fetched from the system page by page.
-_FAST_CPU_BYTES, _FAST_DEVICE_BYTES = 24 * 2**20, 256 * 2**20
+_FAST_CPU_BYTES, _FAST_DEVICE_BYTES = 48 * 2**20, 256 * 2**20
 _FEWEST_SAMPLES = 4
 
 

@@ -90,10 +90,14 @@ def test_batches_shrink_until_the_pass_fits():
 
 
 class Attends(nn.Module):
-    """Its largest tensor, of 3 MB for each sample, is no module's input or output."""
+    """Its largest tensor is no module's input or output."""
+
+    def __init__(self, mib_per_sample):
+        super().__init__()
+        self.copies = mib_per_sample * 2**20 // 32
 
     def forward(self, x):
-        return x[:, :, None].expand(-1, -1, 100_000).sin().mean(2)
+        return x[:, :, None].expand(-1, -1, self.copies).sin().mean(2)
 
 
 class Centres(nn.Module):
@@ -107,9 +111,9 @@ class Centres(nn.Module):
     [
         (nn.Identity(), vectors(300), 300),
         (nn.Identity(), TensorDataset(*vectors(300)), 60),
-        (Attends(), TensorDataset(*vectors(300)), 4),
+        (Attends(3), TensorDataset(*vectors(300)), 5),  # Five fit in 16 MiB.
         (nn.Identity(), loader(vectors(300), 10), 10),
-        (Attends(), vectors(300), 4),
+        (Attends(6), vectors(300), 4),  # Two would, but four is the least.
         (Centres(), vectors(300), 60),
     ],
 )

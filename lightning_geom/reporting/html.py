@@ -4,6 +4,7 @@ from dataclasses import replace
 from importlib.metadata import distribution
 from importlib.resources import files
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -35,7 +36,8 @@ def _source(name: str) -> str:
 
 def _bokeh(name: str) -> str:
     """Found without importing Bokeh, which is slow and changes the process's warning filters."""
-    return distribution("bokeh").locate_file(f"bokeh/server/static/js/{name}.min.js").read_text(encoding="utf-8")
+    path = distribution("bokeh").locate_file(f"bokeh/server/static/js/{name}.min.js")
+    return Path(str(path)).read_text(encoding="utf-8")
 
 
 def _scripts() -> list[str]:

@@ -42,6 +42,18 @@ def test_a_registered_quantity_is_measured_logged_and_drawn():
     assert "most" in [axes.get_ylabel() for axes in figures(callback)["depth_profiles"].axes]
 
 
+@pytest.mark.parametrize(
+    ("need", "function"),
+    [("reference", lambda layer: layer.reference.distances.max()), ("labels", lambda layer: layer.labels[0])],
+)
+def test_a_quantity_that_reads_what_is_missing_is_pointed_to_needs(need, function):
+    register_quantity("careless")(function)
+    register_quantity("careful", needs=[need])(function)
+    with pytest.raises(ValueError, match=f"has no .*{need}.*`needs`"):
+        measure(m.mlp(), m.vectors()[0], metrics=["careless"])
+    assert "careful" not in measure(m.mlp(), m.vectors()[0], metrics=["careful", "rms"]).scalars["input"]
+
+
 def test_quantities_share_one_gram_matrix_and_get_what_they_need():
     for name in ("first", "second"):
         register_quantity(name)(lambda layer: layer.rows.shape[1] * layer.gram[0, 0].sign())

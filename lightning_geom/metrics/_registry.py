@@ -91,8 +91,20 @@ class Quantities:
         """Whether figures show a quantity: if it has an axis label, or is logged and was asked for."""
         return name in self.axis_labels or (name in self.logged and not self.default)
 
+    def _call(self, layer: LayerView) -> Any:
+        try:
+            return self.function(layer)
+        except (AttributeError, TypeError) as error:
+            lacking = [need for need in ("reference", "labels", "targets", "partner") if not layer._has(need)]
+            if "NoneType" not in str(error) or not lacking or not self.is_registered:
+                raise
+            raise ProbeError(
+                f"{self.title} met None ({error}) at a layer that has no {', '.join(lacking)}. "
+                "List what it reads in `needs`, and it is left out where that is missing."
+            ) from error
+
     def evaluate(self, layer: LayerView) -> Results:
-        result = self.function(layer)
+        result = self._call(layer)
         if isinstance(result, Results):
             return result
         if self.stacks:

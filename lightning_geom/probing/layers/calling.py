@@ -151,6 +151,13 @@ def _stand_in_notes(search: _Search, own: Caller, chosen: Survey) -> list[Note]:
     return [Note(warning)]
 
 
+def _forward_note(cause: str, forward: Survey) -> Note:
+    return Note(
+        f"{cause}, so the model is run as {forward.caller.description}. If the step changes the input first, the "
+        "numbers are not those of training. A `forward_fn` that runs the model as the step does settles this"
+    )
+
+
 def find_call(
     runtime: Runtime, probe: Probe, split: str | None, forward_fn: ForwardFn | None, layers: Sequence[Selector]
 ) -> tuple[Survey, list[Note]]:
@@ -162,23 +169,18 @@ def find_call(
     if step is not None and not any(search.flaws(step)[:3]):
         return step, _stand_in_notes(search, steps[0], step)
     forward = search.forward()
-    if step is not None:
-        if forward is None or search.flaws(forward)[:2] >= search.flaws(step)[:2]:
-            if forward is not None and _disturbs_input(step) and _undoes_augmenting(runtime, step, forward):
-                return forward, []
-            return step, _stand_in_notes(search, steps[0], step)
-        cause = f"{step.caller.description} does not run the layers to be measured"
-    elif forward is None:
-        raise search.error(runtime.model)
-    elif not steps or _holds_inputs_alone(probe):
+    if step is None:
+        if forward is None:
+            raise search.error(runtime.model)
+        if not steps or _holds_inputs_alone(probe):
+            return forward, []
+        own = steps[0].description
+        return forward, [_forward_note(f"{own} failed on the probe ({search.failures[own]})", forward)]
+    if forward is not None and search.flaws(forward)[:2] < search.flaws(step)[:2]:
+        return forward, [_forward_note(f"{step.caller.description} does not run the layers to be measured", forward)]
+    if forward is not None and _disturbs_input(step) and _undoes_augmenting(runtime, step, forward):
         return forward, []
-    else:
-        cause = f"{steps[0].description} failed on the probe ({search.failures[steps[0].description]})"
-    warning = (
-        f"{cause}, so the model is run as {forward.caller.description}. If the step changes the input first, the "
-        "numbers are not those of training. A `forward_fn` that runs the model as the step does settles this"
-    )
-    return forward, [Note(warning)]
+    return step, _stand_in_notes(search, steps[0], step)
 
 
 def _holds_inputs_alone(probe: Probe) -> bool:

@@ -5,6 +5,8 @@ import traceback
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from lightning_geom._credentials import public_text
+
 _LISTED = 12
 
 
@@ -14,6 +16,10 @@ class ProbeError(ValueError):
 
 class NeedsSingleSamples(ProbeError):
     """Planning failed for a cause that batches of one sample avoid: the model sorts its batch, or lacks memory."""
+
+
+class OtherCalls(ProbeError):
+    """A pass did not call the model's modules as the trials did."""
 
 
 class GeometryWarning(UserWarning):
@@ -54,7 +60,8 @@ def counted(number: int, noun: str) -> str:
 
 
 def describe(error: BaseException) -> str:
-    return str(error) if isinstance(error, ProbeError) else f"{type(error).__name__}: {error}"
+    """Return an error's text for a message. Messages are stored and logged, and others' errors may quote a token."""
+    return str(error) if isinstance(error, ProbeError) else f"{type(error).__name__}: {public_text(str(error))}"
 
 
 def is_out_of_memory(error: BaseException) -> bool:

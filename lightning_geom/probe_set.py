@@ -31,6 +31,7 @@ class Destinations:
     Attributes:
         faults: Gets the failures to write or to log.
         log: What the `sinks` get, as in `GeometryMonitor`.
+        suffix: What tells the keys from those of another callback that has the same sinks, such as "-2".
     """
 
     dirpath: str | PathLike[str] | None
@@ -38,6 +39,11 @@ class Destinations:
     faults: Faults
     sinks: Sequence["Sink"] = ()
     log: str | Iterable[str] = "default"
+    suffix: str = ""
+
+    def keys(self, options: Options, probe: str = "") -> Keys:
+        rename = f"monitor{self.suffix}/{{}}".format if self.suffix else str
+        return Keys(self.log, options.metrics, probe, rename, f"geometry{self.suffix}_overview/")
 
 
 @dataclass(kw_only=True)
@@ -72,7 +78,7 @@ class ProbeSet:
     def dirpath(self) -> Any:
         """A `Path`, a string for a URL, or None."""
         folder = self._outputs[""].folder if self._outputs else self._dirpath
-        return folder if folder is None or isinstance(folder, Path) else str(folder)
+        return getattr(folder, "url", folder)
 
     @property
     def report_path(self) -> Any:
@@ -97,11 +103,11 @@ class ProbeSet:
         if self._dirpath is not None:
             self._locked_folder = lock_or_move(self._dirpath, wanted.faults)
         folder = self._locked_folder.folder if self._locked_folder else None
-        loggers = Loggers(wanted.sinks, Keys(wanted.log, self.options.metrics))
+        loggers = Loggers(wanted.sinks, wanted.keys(self.options))
         # Without a logger, the first report is the only sign of life.
         self._outputs[""] = Outputs(folder, self.record(), wanted.report, wanted.faults, loggers, not wanted.sinks)
         for name in self.further:
-            loggers = Loggers(list(map(ScalarsOnly, wanted.sinks)), Keys(wanted.log, self.options.metrics, name))
+            loggers = Loggers(list(map(ScalarsOnly, wanted.sinks)), wanted.keys(self.options, name))
             own_folder = folder and folder / PROBES / name
             self._outputs[name] = Outputs(own_folder, self.record(name), False, wanted.faults, loggers)
 

@@ -3,6 +3,7 @@
 import random
 from collections import OrderedDict, UserDict
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import pytorch_lightning
@@ -21,6 +22,11 @@ def make_trainer(*callbacks, kind=Trainer, **options):
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
     defaults = {"accelerator": "cpu", "logger": False, "max_epochs": 2, "log_every_n_steps": 1, **quiet}
     return kind(callbacks=list(callbacks), **(defaults | options))
+
+
+def spy(function):
+    """Wrap a function so that what it records during a pass lasts. The variables of plain ones are restored."""
+    return lru_cache(maxsize=0)(function)
 
 
 def vectors(count=48, seed=0, classes=3):

@@ -26,13 +26,20 @@ def first_float(value):
 
 
 class Seen:
-    """What hooks saw, by the package's spelling: `relu`, `relu-2`, `head.input`. The model itself is `output`."""
+    """What hooks saw, by the package's spelling: `relu`, `relu-2`, `head.input`. The model itself is `output`.
 
-    def __init__(self):
+    No hook sees `fc.activation`, so that is the given `activation` of what `fc` put out.
+    """
+
+    def __init__(self, model, activation):
+        self.model = model
         self.inputs, self.outputs = defaultdict(list), defaultdict(list)
+        self.activation = activation
 
     def raw(self, name):
         module, number, side = re.fullmatch(r"(.*?)(?:-(\d+))?(\.input)?", name).groups()
+        if module.endswith(".activation") and module not in self.outputs:
+            return self.activation(self[module.removesuffix(".activation")])
         return (self.inputs if side else self.outputs)[module][int(number or 1) - 1]
 
     def __getitem__(self, name):
@@ -51,11 +58,11 @@ def start_batch_norm(model, step, batches):
                 module.running_var.copy_(values.var(1))
 
 
-def watch(model, step):
+def watch(model, step, activation=torch.relu):
     def kept(value):
         return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), value)
 
-    seen = Seen()
+    seen = Seen(model, activation)
     with ExitStack() as stack:
         for path, module in model.named_modules():
             if isinstance(module, torch.jit.ScriptModule) or path.endswith("_orig_mod"):
@@ -92,6 +99,7 @@ class Truth:
     labels: Callable = lambda batch: batch[1]
     step: Callable = lambda model, batch: model.loss(batch)
     batches: Callable = lambda data: data[-1]
+    activation: Callable = torch.relu  # What the model's functional activations do.
     random: tuple = ()  # Layers that depend on random draws, and so have no one right value.
     tolerance: float = 1e-4
 
@@ -104,7 +112,7 @@ class Truth:
         for given in batches:
             model.load_state_dict(state)  # Some buffers change in evaluation mode too.
             batch = copy.deepcopy(given)
-            seen = watch(model, lambda: self.step(model, batch))  # noqa: B023
+            seen = watch(model, lambda: self.step(model, batch), self.activation)  # noqa: B023
             for layer in layers:
                 if layer in self.rows:
                     found = self.rows[layer](seen, given)

@@ -140,7 +140,7 @@ def mean_cosine(x):
 def knn_r2(x, targets):
     targets = np.asarray(targets, dtype=float).reshape(len(x), -1)
     predicted = targets[np.argsort(distances(x), 1)[:, 1:6]].mean(1)
-    return np.mean(1 - ((predicted - targets) ** 2).mean(0) / targets.var(0))
+    return 1 - ((predicted - targets) ** 2).mean(0).sum() / targets.var(0).sum()
 
 
 def partners(second, first):

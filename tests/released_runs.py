@@ -1,4 +1,4 @@
-"""The runs from which `release_2/` was stored. Their data are exact fractions, and so the same on any machine."""
+"""The runs that `release_2/` and `release_3/` store. Their data are exact fractions, and so the same on any machine."""
 
 import torch
 from torch.utils.data import IterableDataset
@@ -55,3 +55,22 @@ class Configured(m.Plain):
 
     def configure_callbacks(self):
         return self.callbacks
+
+
+def spoilt_splits():
+    """Samples with a wrong label, a duplicate and a leak."""
+    (x, y), (other, _) = samples(), samples(5)
+    x[1], y[1], y[2], other[3] = x[4], y[4], 0, x[6]
+    return {"train": m.loader((x, y)), "test": m.loader((other, samples()[1]))}
+
+
+def hugging_face_trainer(folder, **arguments):
+    from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments, set_seed
+
+    set_seed(0)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    model = BertForSequenceClassification(BertConfig(vocab_size=30, num_labels=3, max_position_embeddings=8, **sizes))
+    rows = [{"input_ids": [(k + (1 + k // 5) * n * n) % 29 + 1 for n in range(6)], "labels": k % 3} for k in range(32)]
+    usual = {"num_train_epochs": 3, "learning_rate": 0.01, "save_strategy": "epoch", "optim": "sgd"}
+    quiet = {"report_to": "none", "use_cpu": True, "disable_tqdm": True}
+    return Trainer(model, TrainingArguments(folder, **usual | quiet | arguments), None, rows, rows)

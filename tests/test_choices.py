@@ -68,8 +68,6 @@ def test_inputs_and_sample_numbers_are_not_labels():
     assert "knn_accuracy" not in measure(model, (x, category, y.float())).scalars["input"]
     assert "knn_accuracy" not in measure(m.mlp(), (x, y.float(), torch.arange(48))).scalars["input"]
     assert measure(model, (x, category, y)).scalars["input"] == measure(m.mlp(), (x, y)).scalars["input"]
-    with pytest.warns(GeometryWarning, match="-100 counts as a class"):
-        measure(m.mlp(), (x, torch.where(y == 0, -100, y)))
 
 
 def test_an_autoencoders_features_are_its_code():

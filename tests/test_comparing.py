@@ -27,7 +27,7 @@ from tests.test_monitor import csv_rows
 
 
 class Decaying(Model):
-    def __init__(self, decay=0.0, token="kept"):
+    def __init__(self, decay=0.0, note="kept"):
         super().__init__()
         self.save_hyperparameters(ignore="decay")
         self.decay = decay
@@ -76,7 +76,7 @@ def test_the_overlay_names_the_setting_the_better_run_and_where_they_part():
         fit(Decaying(decay), name=name, dirpath=name, ignore=["scale", "dead_units"])
     found = overlay([load_run("heavy"), load_run("light")])
     assert (found.settings, found.leader.name, found.caveats) == (["optimizer.weight_decay"], "light", [])
-    assert load_run("light").settings["token"] == "kept" and found.pairings[0].score_differs
+    assert load_run("light").settings["note"] == "kept" and found.pairings[0].score_differs
     first = found.pairings[0].differences[0]
     assert (first.layer, first.since) == ("net.1", 8)
     twins = overlay([load_run("light"), replace(load_run("light"), name="again")])
@@ -84,8 +84,8 @@ def test_the_overlay_names_the_setting_the_better_run_and_where_they_part():
 
 
 def test_hyperparameters_that_loggers_do_not_get_are_not_stored():
-    model = Decaying(token="secret")
-    model.save_hyperparameters({"token": "secret"}, logger=False)
+    model = Decaying(note="secret")
+    model.save_hyperparameters({"note": "secret"}, logger=False)
     assert "secret" not in (fit(model, epochs=1).dirpath / "run.json").read_text()
 
 

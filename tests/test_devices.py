@@ -95,6 +95,7 @@ def test_an_unknown_token_late_in_the_probe_is_an_error_and_no_assert(table):
 
 def test_whole_numbers_that_are_stored_as_floats_stay_among_those_given():
     seen = set()
+    record = m.spy(seen.update)
 
     class Tabular(nn.Module):
         def __init__(self):
@@ -102,7 +103,7 @@ def test_whole_numbers_that_are_stored_as_floats_stay_among_those_given():
             self.table, self.net = nn.Embedding(4, 8), m.mlp()
 
         def forward(self, x):
-            seen.update(x[:, 0].tolist())
+            record(x[:, 0].tolist())
             return self.net(x + self.table(x[:, 0].long() - 100))
 
     x = vectors()[0]
@@ -231,7 +232,7 @@ def wide():
 def test_batches_are_sized_by_the_free_memory(kind):
     net, sizes, data = wide(), [], loader(vectors(128), 128)
     expected = measure(net, data, layers="3")
-    net[1].register_forward_hook(lambda _, args, __: sizes.append(len(args[0])))
+    net[1].register_forward_hook(m.spy(lambda _, args, __: sizes.append(len(args[0]))))
     with pretended(kind, capacity=16 * 2**20):  # A whole batch would take 20 MB.
         found = measure(net.to(kind), data, layers="3")
     assert 16 < max(sizes) < 64
@@ -245,6 +246,7 @@ def test_after_running_out_of_memory_all_is_freed_and_smaller_batches_are_tried(
     net, held, sizes = m.settled(m.mlp()), [], []
     expected = Tracker(net, loader(batch_size=24)).measure()
 
+    @m.spy
     def hungry(module, args):
         assert all(tensor() is None for tensor in held)
         sizes.append(len(args[0]))
@@ -280,7 +282,7 @@ def test_the_clock_starts_once_training_kernels_are_done(kind, monkeypatch):
     with pretended(kind) as device:
         net, events, read_clock = m.mlp().to(kind), [], time.perf_counter
         tracker = Tracker(net, vectors())
-        net.register_forward_pre_hook(lambda *_: events.append("pass"))
+        net.register_forward_pre_hook(m.spy(lambda *_: events.append("pass")))
         monkeypatch.setattr(
             clock, "time", SimpleNamespace(perf_counter=lambda: events.append(device.synchronised) or read_clock())
         )

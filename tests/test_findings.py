@@ -282,6 +282,7 @@ def test_a_rule_that_fails_does_not_stop_the_others(monkeypatch):
 
 def test_the_look_at_the_training_data_reads_no_sample_and_runs_no_training_step():
     reads, steps = [], []
+    count_step = m.spy(steps.append)
 
     class Counted(torch.utils.data.TensorDataset):
         def __getitem__(self, index):
@@ -290,7 +291,7 @@ def test_the_look_at_the_training_data_reads_no_sample_and_runs_no_training_step
 
     class Counts(Model):
         def training_step(self, *arguments):
-            steps.append(1)
+            count_step(1)
             return super().training_step(*arguments)
 
     setup, callback = (

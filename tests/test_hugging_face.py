@@ -112,19 +112,6 @@ def test_a_resume_changes_nothing_and_continues_the_curves(step):
     assert callback.history[-1].scalars[features] == pytest.approx(whole.history[-1].scalars[features], nan_ok=True)
 
 
-@pytest.mark.slow
-def test_a_checkpoint_in_another_folder_must_be_named():
-    watched(first := make("first", save_strategy="epoch"))
-    first.train()
-    callback = watched(trainer := make("second"))
-    with pytest.warns(GeometryWarning, match="curves start anew.*resume_from_checkpoint"):
-        trainer.train(resume_from_checkpoint="first/checkpoint-8")
-    assert steps(callback) == [8, 12]
-    callback = watched(trainer := make("third", resume_from_checkpoint="first/checkpoint-8"))
-    trainer.train(resume_from_checkpoint="first/checkpoint-8")
-    assert steps(callback) == [0, 4, 8, 12]
-
-
 def test_the_numbers_are_those_of_the_evaluation_data(capsys):
     callback = watched(trainer := make("run", run_name="first try", weight_decay=0.25), report=True)
     trainer.train()

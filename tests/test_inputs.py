@@ -82,8 +82,8 @@ TOWERS = Truth(
 SETUPS = {
     "feature pyramid": Setup(
         Segmenter,
-        layers=("encoder.stages.0", "encoder.stages.1", "net"),
-        truth=Truth(input="encoder.input"),
+        layers=("encoder.stages.0.activation", "encoder"),
+        truth=Truth(input="encoder.input", rows={"encoder": lambda seen, _: seen["encoder.stages.1"]}),
     ),
     "columns of a table": Setup(Table, both(data=table())),
     "two towers": Setup(Towers, layers=("input-2", "net.0.1", "net.1.1", "other.0.1", "other.1.1"), truth=TOWERS),

@@ -71,7 +71,7 @@ def test_a_probe_that_is_too_large_is_refused_after_one_batch():
 
 def sizes_of(net):
     sizes = []
-    net.register_forward_pre_hook(lambda module, args: None if module.training else sizes.append(len(args[0])))
+    net.register_forward_pre_hook(m.spy(lambda module, args: None if module.training else sizes.append(len(args[0]))))
     return sizes
 
 
@@ -138,7 +138,7 @@ def test_a_copy_of_the_weights_counts():
 def test_a_large_buffer_is_not_copied():
     net, addresses = m.mlp(), set()
     net.register_buffer("table", torch.zeros(2**21))
-    net.register_forward_pre_hook(lambda module, _: addresses.add(module.table.data_ptr()))
+    net.register_forward_pre_hook(m.spy(lambda module, _: addresses.add(module.table.data_ptr())))
     measure(net, vectors())
     assert addresses == {net.table.data_ptr()}
 

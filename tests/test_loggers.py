@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,8 @@ STARRED = """
 angle_distortion angle_ratio boundary_margin cka_to_start closest_inter_angle_ratio closest_inter_euclidean
 closest_inter_euclidean_ratio euclidean_distortion farthest_intra_angle_ratio farthest_intra_euclidean
 farthest_intra_euclidean_ratio knn_accuracy mean_width mean_width_normalized participation_ratio scale
+boundary_margin_control closest_inter_angle_ratio_control closest_inter_euclidean_ratio_control
+farthest_intra_angle_ratio_control farthest_intra_euclidean_ratio_control
 """.split()  # noqa: SIM905
 OVERVIEW = """
 accuracy linear_accuracy
@@ -42,7 +45,7 @@ def logged(tmp_path_factory):
     model = m.Plain(
         nn.Sequential(nn.Flatten(), nn.Linear(16, 30), nn.ReLU(), nn.Linear(30, 20), nn.ReLU(), nn.Linear(20, 3))
     )
-    trainer = make_trainer(callback, BoundaryScan(strict=True, report=False), logger=loggers)
+    trainer = make_trainer(callback, BoundaryScan(strict=True, report=False, log_samples=True), logger=loggers)
     try:
         trainer.fit(model, loader((torch.rand(48, 1, 4, 4), torch.arange(48) % 3)))
     finally:
@@ -149,7 +152,9 @@ def test_the_overview_and_the_page_reach_wandb(logged):
     )
     assert all(0 < share < 1 for share in run.curve("geometry_overview/time_share").values())
     page = run.files / run.curve("geometry/report")[8]["path"]
-    assert page.read_bytes() == (callback.dirpath / "report.html").read_bytes()
+    uploaded, local = (file.read_text() for file in (page, callback.dirpath / "report.html"))
+    assert "data:image/png" not in uploaded
+    assert uploaded == re.sub(r'"map":\{"are_classes".*?"step":\d+\}', '"map":null', local) != local
 
 
 @pytest.mark.slow

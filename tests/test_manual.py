@@ -1,6 +1,7 @@
 """The page of warnings has every warning, and its fixes run."""
 
 import ast
+import itertools
 import re
 import uuid
 import warnings
@@ -11,7 +12,6 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Subset, TensorDataset
-from transformers import TrainingArguments
 
 import lightning_geom
 from lightning_geom import GeometryMonitor, GeometryWarning, Tracker
@@ -89,7 +89,7 @@ def texts(padded=False):
 
 def run_fix(code, model, data):
     """Run a block of the page, and then a fit with the callbacks and the model that it leaves."""
-    given = {"model": model, "train_set": data, "val_set": data, "Model": Model, "TrainingArguments": TrainingArguments}
+    given = {"model": model, "train_set": data, "val_set": data, "Model": Model}
     names = {name: getattr(lightning_geom, name) for name in lightning_geom.__all__}
     names |= given | {"torch": torch, "F": F, "Subset": Subset, "uuid": uuid, "warnings": warnings}
     exec(code, names)
@@ -104,7 +104,8 @@ def run_fix(code, model, data):
 @pytest.mark.filterwarnings("ignore:.*seems to have memorised")
 @pytest.mark.parametrize("code", dict.fromkeys(code for _, code in ENTRIES), ids=lambda code: code[:70])
 def test_each_fix_runs_without_a_warning(code):
-    Tracker(Net(), texts(), dirpath="outputs/a", report=False).measure()
+    for name in "ab":
+        Tracker(Net(), texts(), dirpath=f"outputs/{name}", report=False).measure()
     run_fix(code, Model(), texts())
 
 
@@ -114,12 +115,12 @@ class Noisy(Model):
         return F.cross_entropy(self.net.head(self.net.encoder(hidden + torch.randn_like(hidden)).mean(1)), batch[1])
 
 
-class Stateful(Model):
-    calls = []
+count_call = m.spy(itertools.count(1).__next__)
 
+
+class Stateful(Model):
     def training_step(self, batch, _):
-        Stateful.calls.append(1)
-        hidden = self.net.embedding(batch[0]) + len(Stateful.calls) / 100
+        hidden = self.net.embedding(batch[0]) + count_call() / 100
         return F.cross_entropy(self.net.head(self.net.encoder(hidden)[:, 0]), batch[1])
 
 

@@ -122,11 +122,12 @@ def test_functional_activations_and_layer_selectors():
     def layers(selection):
         return list(measure(net, x, layers=selection).scalars)[1:]
 
-    assert layers(None) == ["block.relu", "block", "head.input"]
+    assert layers(None) == ["block.relu", "block", "hidden.activation"]
     assert layers("block.relu") == layers(nn.ReLU) == ["block.relu", "block.relu-2"]
-    assert layers(["h*", "block.relu-2"]) == ["block.relu-2", "hidden", "head"]
+    assert layers(["h*", "block.relu-2"]) == ["block.relu-2", "hidden", "hidden.activation", "head"]
     width = functional.gaussian_mean_width(F.elu(net.hidden(net.block(x))))
-    assert measure(net, x).scalars["head.input"]["mean_width"] == pytest.approx(float(width), rel=1e-5)
+    for name in ("hidden.activation", "head.input"):
+        assert measure(net, x, layers=name).scalars[name]["mean_width"] == pytest.approx(float(width), rel=1e-5)
 
 
 @pytest.mark.parametrize("kind", [m.Transformer, m.Packed])

@@ -119,6 +119,7 @@ def test_cka_and_the_random_baseline():
 def test_one_pass_for_each_measurement_and_none_between():
     model, rows = m.Plain(), Counter()
 
+    @m.spy
     def count(module, args, _):
         if not module.training:
             rows[model.global_step] += len(args[0])

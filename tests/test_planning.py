@@ -282,7 +282,7 @@ def test_a_plan_that_failed_is_not_tried_at_every_epoch():
 
 def test_a_scan_keeps_its_plan_and_reads_the_labels_anew():
     model, sizes, (x, y) = m.Plain(), [], vectors()
-    model.net.register_forward_pre_hook(lambda net, args: sizes.append((model.current_epoch, len(args[0]))))
+    model.net.register_forward_pre_hook(m.spy(lambda net, args: sizes.append((model.current_epoch, len(args[0])))))
     model.on_train_epoch_start = lambda: y.copy_((vectors()[1] + model.current_epoch) % 3)
     scan = BoundaryScan(every_n_epochs=1, strict=True, report=False)
     make_trainer(scan, max_epochs=3).fit(model, loader((x, y)))

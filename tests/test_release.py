@@ -3,6 +3,7 @@
 import gzip
 import json
 import shutil
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -14,9 +15,17 @@ from tests import models as m
 from tests import reference, released_runs, surface
 from tests.test_monitor import Copies, csv_rows, monitor, steps
 
-FIRST, SECOND = (Path(__file__).parent / f"release_{number}" for number in (1, 2))
-PINS = [json.loads((release / "surface.json").read_text()) for release in (FIRST, SECOND)]
-each_release = pytest.mark.parametrize("pinned", PINS, ids=["e131016", "ce22875"])
+FIRST, SECOND, THIRD = (Path(__file__).parent / f"release_{number}" for number in (1, 2, 3))
+PINS = [json.loads((release / "surface.json").read_text()) for release in (FIRST, SECOND, THIRD)]
+each_release = pytest.mark.parametrize("pinned", PINS, ids=["e131016", "ce22875", "f4a7e47"])
+each_later_release = pytest.mark.parametrize("pinned", PINS[1:], ids=["ce22875", "f4a7e47"])
+each_later_folder = pytest.mark.parametrize("release", [SECOND, THIRD], ids=["ce22875", "f4a7e47"])
+# The automatic choices that CHANGELOG.md lists: by network, the layers that have gone, and the features if they moved.
+CHANGED_CHOICES = {
+    "no forward": (["head.input"], "net.activation"),
+    "autoencoder": ([], "net"),
+    "densenet": (["features.denseblock2.denselayer2.relu1"], None),
+}
 
 
 def assert_holds(found, pinned):
@@ -36,12 +45,14 @@ def test_names_and_arguments(pinned):
     assert_callable_as_before(surface.names(), pinned["names"])
 
 
-def test_fields_and_methods():
-    assert_callable_as_before(surface.members(), PINS[1]["members"])
+@each_later_release
+def test_fields_and_methods(pinned):
+    assert_callable_as_before(surface.members(), pinned["members"])
 
 
-def test_quantities_and_kinds_of_finding():
-    assert_holds(surface.vocabulary(), PINS[1]["vocabulary"])
+@each_later_release
+def test_quantities_and_kinds_of_finding(pinned):
+    assert_holds(surface.vocabulary(), pinned["vocabulary"])
 
 
 @each_release
@@ -54,22 +65,26 @@ def test_logged_keys_and_files(pinned, tmp_path):
     assert_holds(surface.keys(tmp_path), pinned["keys"])
 
 
-def test_keys_of_further_probes_targets_and_pairs(tmp_path):
-    assert_holds(surface.further_keys(tmp_path), PINS[1]["further keys"])
+@each_later_release
+def test_keys_of_further_probes_targets_and_pairs(pinned, tmp_path):
+    assert_holds(surface.further_keys(tmp_path), pinned["further keys"])
 
 
 @pytest.mark.filterwarnings("ignore:Dead layer")  # Some of these networks start with zeros.
 @pytest.mark.parametrize("name", surface.NETWORKS)
 def test_automatic_layers(name):
     found = surface.automatic_layers(name)
-    for pinned in [pins["layers"][name] for pins in PINS if name in pins["layers"]]:
-        assert [layer for layer in found["layers"] if layer in pinned["layers"]] == pinned["layers"]
-        assert found["features"] == pinned["features"]
+    gone, features = CHANGED_CHOICES.get(name, ([], None))
+    for pinned in [pins["layers"][name] for pins in PINS if name in pins.get("layers", ())]:
+        kept = [layer for layer in pinned["layers"] if layer not in gone]
+        assert [layer for layer in found["layers"] if layer in pinned["layers"]] == kept
+        assert found["features"] == (features or pinned["features"])
 
 
-def test_a_stored_run_opens_whole():
-    run = load_run(SECOND / "indexed")
-    for part, folder in ((run, SECOND / "indexed"), (run.probes["train"], SECOND / "indexed/probes/train")):
+@each_later_folder
+def test_a_stored_run_opens_whole(release):
+    run = load_run(release / "indexed")
+    for part, folder in ((run, release / "indexed"), (run.probes["train"], release / "indexed/probes/train")):
         assert steps(part) == [0, 24, 48]
         stored = [value for snapshot in part.history for row in snapshot.scalars.values() for value in row.values()]
         assert stored == [float(row["value"]) for row in csv_rows(folder)]
@@ -80,25 +95,52 @@ def test_a_stored_run_opens_whole():
     assert "not_learning" in Path("report.html").read_text()
 
 
+def test_settings_and_audits_open_whole():
+    run = load_run(THIRD / "hugging_face")
+    assert run.settings == json.loads((THIRD / "hugging_face/geometry/run.json").read_text())["settings"] | {
+        "hub_token": "***"
+    }
+    assert steps(run) == [0, 4, 8, 12] and run.status == "finished"
+    for folder in (THIRD / "audit", THIRD / "indexed"):
+        stored = json.loads((folder / "audit.json").read_text())
+        assert json.loads(json.dumps({"format": 1, **asdict(load_run(folder).audit)})) == stored and stored["labels"]
+    write_report(THIRD / "audit", path="report.html")
+    assert "<small>test 3</small>" in Path("report.html").read_text()
+
+
+def test_a_hugging_face_checkpoint_resumes_as_that_release_went_on():
+    from lightning_geom.huggingface import GeometryCallback
+
+    trainer = released_runs.hugging_face_trainer("run")
+    trainer.add_callback(callback := GeometryCallback(trainer, layers="bert.pooler", report=False, strict=True))
+    trainer.train(resume_from_checkpoint=str(THIRD / "hugging_face/checkpoint-8"))
+    stored = load_run(THIRD / "hugging_face").history
+    assert [snapshot.scalars for snapshot in callback.history[:3]] == [snapshot.scalars for snapshot in stored[:3]]
+    for layer, expected in stored[3].scalars.items():
+        assert callback.history[3].scalars[layer] == pytest.approx(expected, rel=1e-2, abs=1e-3)
+
+
+@each_later_folder
 @pytest.mark.parametrize("name", released_runs.FITS)
-def test_a_checkpoint_of_the_second_release_resumes_as_that_release_went_on(name):
-    shutil.copytree(SECOND / name, "geometry")
+def test_a_checkpoint_resumes_as_its_release_went_on(name, release):
+    shutil.copytree(release / name, "geometry")
     data, options = released_runs.FITS[name]()
     callback = GeometryMonitor(**released_runs.OPTIONS, **options)
-    m.make_trainer(callback, max_epochs=3).fit(released_runs.Forgetful(), *data, ckpt_path=SECOND / f"{name}.ckpt")
+    m.make_trainer(callback, max_epochs=3).fit(released_runs.Forgetful(), *data, ckpt_path=release / f"{name}.ckpt")
     assert (
         steps(callback) == steps(load_run("geometry")) == [0, 24, 48, 72] and not Path("geometry/previous-1").exists()
     )
     assert [finding.kind for finding in callback.findings] == ["not_learning"]
     assert all(steps(probe) == steps(callback) for probe in callback.probes.values())
-    for layer, expected in json.loads((SECOND / "third_epoch.json").read_text())[name].items():
+    for layer, expected in json.loads((release / "third_epoch.json").read_text())[name].items():
         found = {quantity: callback.history[-1].scalars[layer][quantity] for quantity in expected}
         assert found == pytest.approx(expected, rel=1e-3, abs=1e-4)
 
 
+@each_later_folder
 @pytest.mark.parametrize("batch_size", [12, 5])
-def test_a_trackers_state_continues(batch_size):
-    saved, model = torch.load(SECOND / "tracker.pt", weights_only=True), m.Transformer()
+def test_a_trackers_state_continues(batch_size, release):
+    saved, model = torch.load(release / "tracker.pt", weights_only=True), m.Transformer()
     model.load_state_dict(saved["weights"])
     tracker = Tracker(model, released_runs.padded_texts(batch_size), layers="net.layers.1")
     tracker.load_state_dict(saved["tracker"])
@@ -147,10 +189,13 @@ def test_a_checkpoint_of_the_first_release_resumes_as_if_unbroken(name):
         )
 
 
-def test_callbacks_that_the_second_release_pickled_as_hyperparameters_carry_on():
-    model = released_runs.Configured.load_from_checkpoint(SECOND / "hyperparameters.ckpt", weights_only=False)
+@each_later_folder
+def test_callbacks_that_were_pickled_as_hyperparameters_carry_on(release):
+    model = released_runs.Configured.load_from_checkpoint(release / "hyperparameters.ckpt", weights_only=False)
     trainer = m.make_trainer()
-    trainer.fit(model, m.loader(released_runs.samples()), ckpt_path=SECOND / "hyperparameters.ckpt", weights_only=False)
+    trainer.fit(
+        model, m.loader(released_runs.samples()), ckpt_path=release / "hyperparameters.ckpt", weights_only=False
+    )
     callback, scan = model.callbacks
     assert steps(callback) == steps(callback.probes["other"]) == [0, 2, 4, 6, 8]
     assert list(callback.history[-1].scalars) == ["input", "net.relu1"]

@@ -112,7 +112,7 @@ def test_samples_and_labels_are_found(name):
     check_contract(SETUPS[name])
 
 
-def test_graph_convolutions_are_shown_when_their_activations_have_no_module():
+def test_a_graph_convolution_is_shown_after_an_activation_that_has_no_module():
     class Functional(nn.Module):
         def __init__(self):
             super().__init__()
@@ -121,7 +121,7 @@ def test_graph_convolutions_are_shown_when_their_activations_have_no_module():
         def forward(self, x, edge_index):
             return self.second(self.first(x, edge_index).relu(), edge_index)
 
-    assert {"first", "second"} <= set(measure(Functional(), GraphLoader([graph(48, 0)])).scalars)
+    assert {"input", "first.activation"} == set(measure(Functional(), GraphLoader([graph(48, 0)])).scalars)
 
 
 def test_real_samples_are_found_beside_generated_ones():

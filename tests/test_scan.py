@@ -66,7 +66,9 @@ def test_a_name_that_is_not_utf8_is_kept():
 def test_schedule():
     model, callback, scanned = m.Plain(), scan(every_n_epochs=2), set()
     trainer = make_trainer(callback, max_epochs=5)
-    model.net.register_forward_pre_hook(lambda net, *_: None if net.training else scanned.add(trainer.global_step))
+    model.net.register_forward_pre_hook(
+        m.spy(lambda net, *_: None if net.training else scanned.add(trainer.global_step))
+    )
     trainer.fit(model, loader())
     assert scanned == {0, 8, 16, 20}  # At 0, the trials that tell whether a scan can work.
 

@@ -76,7 +76,7 @@ def test_r2(loss):
     x = m.vectors()[0]
     y = 50 + 7 * x[:, :2].square()
     model = module(lambda net, x, y: loss(net(x) + x[:, :2], (y - 50) / 7), m.settled(m.mlp(2)))
-    expected = r2_score((y - 50) / 7, (model.net(x) + x[:, :2]).detach())
+    expected = r2_score((y - 50) / 7, (model.net(x) + x[:, :2]).detach(), multioutput="variance_weighted")
     assert measured(model, (x, y))[0].output == pytest.approx({"r2": expected}, rel=1e-5)
 
 
@@ -133,16 +133,17 @@ def test_a_small_language_model_is_scored_by_token_and_a_large_one_computes_no_l
 
     tracker, calls = Tracker(model := language_model(20_000), (ids, labels)), []
     tracker.measure()
-    model.net.lm_head.register_forward_hook(lambda *_: calls.append(1))
+    model.net.lm_head.register_forward_hook(m.spy(lambda *_: calls.append(1)))
     assert tracker.measure().output == {} and not calls and "too large to compute cheaply" in str(tracker)
 
 
 def test_the_loss_itself_is_not_run_again():
     calls = []
+    record = m.spy(calls.append)
 
     def loss(net, x, y):
         value = F.cross_entropy(net(x), y)
-        calls.append(1)
+        record(1)
         return value
 
     assert measured(module(loss), m.vectors())[0].output and not calls
@@ -156,8 +157,7 @@ def test_linear_scores_are_those_of_refitting_without_each_sample(width):
     found = measure(net, (x, y), layers="0", metrics="linear_accuracy").scalars
     assert found["0"] == found["input"] == {"linear_accuracy": reference.linear_accuracy(rows, y.numpy())}
     targets = x[:, :2] * torch.tensor([1, 30]) + torch.randn(60, 2)
-    standard = (targets / targets.std(0)).numpy()
-    expected = r2_score(standard, reference.ridge_predictions(rows, standard))
+    expected = r2_score(targets, reference.ridge_predictions(rows, targets.numpy()), multioutput="variance_weighted")
     assert measure(net, (x, targets), layers="0").scalars["0"]["linear_r2"] == pytest.approx(expected, abs=1e-6)
 
 

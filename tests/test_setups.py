@@ -75,7 +75,7 @@ def text_truth(batch_first=True, **rows):
 
 
 def transformer(batch_first=True, **texts):
-    layers = ("net.layers.0", "net.layers.1", "head.input")
+    layers = (*(f"net.layers.{k}{part}" for k in (0, 1) for part in (".linear1.activation", "")), "head.input")
     return Setup(lambda: m.Transformer(batch_first), both(**m.texts(**texts)), layers, truth=text_truth(batch_first))
 
 
@@ -90,7 +90,7 @@ def batch_second(tensor, _):
 def drawn(data):
     """The samples that a measurement gives its model, which a hook can tell whatever the model is."""
     (x, y), net, given = data[-1].dataset.tensors, nn.Sequential(nn.Tanh()), set()
-    net.register_forward_pre_hook(lambda _, args: given.update(map(tuple, args[0].tolist())))
+    net.register_forward_pre_hook(m.spy(lambda _, args: given.update(map(tuple, args[0].tolist()))))
     measure(net, data[-1], metrics="mean_width")
     rows = torch.tensor([tuple(row) in given for row in x.tolist()])
     return [(x[rows], y[rows])]
@@ -103,7 +103,7 @@ def on(batch, **changes):
 SETUPS = {
     "plain": Setup(),
     "no forward": Setup(m.NoForward),
-    "step with side effects": Setup(m.Split, layers=("net.1", "head.input")),
+    "step with side effects": Setup(m.Split, layers=("net.1", "net.activation")),
     "dict batch, tuple output": structured("tuple", dict),
     "mapping batch, dict output": structured("dict", m.Encoding),
     "dataclasses": structured("dataclass", m.Record),
@@ -119,7 +119,11 @@ SETUPS = {
         m.SequenceFirst, both(batch_size=4), ("net", "head.input"), truth=Truth(pool=batch_second)
     ),
     "autoencoder, unlabelled": Setup(
-        m.Autoencoder, both(data=vectors()[:1]), ("net.relu1", "net.relu2", "decoder.1"), labelled=False
+        m.Autoencoder,
+        both(data=vectors()[:1]),
+        ("net.relu1", "net.relu2", "net", "decoder.1"),
+        features="net",
+        labelled=False,
     ),
     "regression": Setup(m.Regression, both(data=(vectors()[0], vectors()[1].float())), labelled=False),
     "two views": Setup(

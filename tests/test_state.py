@@ -99,10 +99,11 @@ def test_an_iterator_is_never_advanced():
 
 def test_state_that_cannot_be_restored_is_reported_and_the_advice_works():
     calls = itertools.count()
+    draw = m.spy(calls.__next__)
 
     class Drifts(m.Plain):
         def loss(self, batch):
-            return super().loss((batch[0] * (1 + next(calls)), batch[1]))
+            return super().loss((batch[0] * (1 + draw()), batch[1]))
 
     with pytest.warns(GeometryWarning, match="cannot be restored.*`forward_fn`"):
         measure(Drifts(), vectors())

@@ -180,7 +180,9 @@ def domains():
 
 SETUPS = {
     "forward called directly": Setup(DirectForward, truth=Truth({"input": lambda _, batch: batch[0]})),
-    "head outside forward": Setup(Backbone, layers=("net.relu1", "net.relu2", "head.input")),
+    "head outside forward": Setup(
+        Backbone, layers=("net.relu1", "net.relu2", "net.activation"), truth=Truth(activation=torch.tanh)
+    ),
     "module that returns None": Setup(
         ReturnsNone, layers=("first.1", "net.relu1", "net.relu2"), truth=Truth(input="first.input")
     ),

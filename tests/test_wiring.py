@@ -243,19 +243,19 @@ MISTAKES = {
         "net.cls.predictions.decoder",
         "can read its target",
     ),
-    "F.dropout": (lambda: between(lambda _, h: F.dropout(h)), classes, DROPOUT, "net.a", "self.training"),
+    "F.dropout": (lambda: between(lambda _, h: F.dropout(h)), classes, DROPOUT, "net.a.activation", "self.training"),
     "Dropout built in forward": (
         lambda: between(lambda _, h: nn.Dropout(0.2)(h)),
         classes,
         DROPOUT,
-        "net.a",
+        "net.a.activation",
         "__init__",
     ),
     "dropout by hand": (
         lambda: between(lambda _, h: h * (torch.rand_like(h) > 0.2) / 0.8),
         classes,
         DROPOUT,
-        "net.a",
+        "net.a.activation",
         "random",
     ),
     "dropout in BERT": (

@@ -39,6 +39,11 @@ def run(model, *callbacks, stage="fit", source=data):
     }
 
 
+@m.spy
+def hold(reference):
+    Hungry.held.append(reference)
+
+
 class Hungry(Model):
     """Runs out of memory on the second rank, in probe batches of more than four samples after step 0."""
 
@@ -58,7 +63,7 @@ class Hungry(Model):
         is_probe = not self.training and not self.is_validating
         if is_probe and self.global_step and self.global_rank == 1 and len(args[0]) > 4:
             activations = args[0].new_empty(1000)
-            Hungry.held.append(weakref.ref(activations))
+            hold(weakref.ref(activations))
             raise torch.OutOfMemoryError("CUDA out of memory")
 
     def on_train_batch_start(self, *_):

@@ -104,7 +104,9 @@ def train(strategy, model, *callbacks, source=data, **options):
 def monitored(name, model, folder, source=data, strict=True):
     options = {"dirpath": folder, "strict": strict, "report": False}
     monitor, rows = GeometryMonitor(random_baseline=True, **options), []
-    model.net.relu1.register_forward_hook(lambda module, args, _: rows.append(0 if module.training else len(args[0])))
+    model.net.relu1.register_forward_hook(
+        m.spy(lambda module, args, _: rows.append(0 if module.training else len(args[0])))
+    )
     scans = [BoundaryScan(**options)] if source is data else []
     result = train(STRATEGIES[name](), model, monitor, *scans, source=source)
     return result | {

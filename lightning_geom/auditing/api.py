@@ -2,7 +2,6 @@
 
 import sys
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -21,7 +20,7 @@ from lightning_geom.probing.samples.class_names import ClassNames, check_class_n
 from lightning_geom.probing.samples.labels import LabelFn
 from lightning_geom.reporting.files import set_aside
 from lightning_geom.reporting.html import write_report
-from lightning_geom.reporting.locations import locate
+from lightning_geom.reporting.locations import as_argument, locate
 from lightning_geom.reporting.stored import REPORT, SCAN_FILES
 
 
@@ -36,7 +35,7 @@ def _store(result: Audit, dirpath: str | PathLike[str], writes_report: bool) -> 
     with Faults("audit", "nothing", "The result is returned all the same.").tolerating(f"Writing to {folder}"):
         set_aside(folder, SCAN_FILES)
         write_files(result, folder)
-        result.dirpath = folder if isinstance(folder, Path) else str(folder)
+        result.dirpath = as_argument(folder)
         if writes_report:
             write_report(folder, path=folder / REPORT)
 

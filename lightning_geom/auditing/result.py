@@ -8,7 +8,7 @@ from lightning_geom._errors import counted
 from lightning_geom.auditing.table import Table
 from lightning_geom.functional._audit import FLAGGED, Confusion
 from lightning_geom.reporting.files import csv_text, replace_file
-from lightning_geom.reporting.locations import Location
+from lightning_geom.reporting.locations import Location, locate
 from lightning_geom.reporting.stored import SAMPLES, write_audit
 from lightning_geom.reporting.stored_audit import AuditSummary, ClosePair, Example, SplitCounts, decode_audit
 
@@ -27,6 +27,11 @@ def _count_line(split: SplitCounts, is_first: bool) -> str:
     parts += [counted(split.duplicates, "duplicate"), *([] if is_first else [counted(split.leaks, "leak")])]
     parts += [f"{split.left_out} left out"] if split.left_out else []
     return f"  {split.name}: {split.samples:,} samples, {', '.join(parts)}"
+
+
+def _count_lines(summary: AuditSummary) -> list[str]:
+    counts = [_count_line(split, is_first=number == 0) for number, split in enumerate(summary.splits)]
+    return [f"Audit at {', '.join(summary.layers)}", *counts]
 
 
 def _pair_lines(title: str, pairs: list[ClosePair]) -> list[str]:
@@ -52,8 +57,7 @@ class Audit:
 
     def __repr__(self) -> str:
         summary = self.summary
-        lines = [f"Audit at {', '.join(summary.layers)}"]
-        lines += [_count_line(split, is_first=number == 0) for number, split in enumerate(summary.splits)]
+        lines = _count_lines(summary)
         if summary.confused:
             pairs = [f"{' and '.join(pair.names)} ({sum(pair.counts)})" for pair in summary.confused[:_PRINTED]]
             lines.append(f"Most confused: {', '.join(pairs)}")
@@ -65,7 +69,16 @@ class Audit:
         for card in summary.labels[:_PRINTED]:
             lines.append(f"  {_named(card.sample)}: {card.sample.label}, or {card.suggested}? ({card.probability:.0%})")
         lines += _pair_lines("Duplicates:", summary.duplicates) + _pair_lines("Leaks:", summary.leaks) + summary.notes
-        return "\n".join(lines + ([f"Files: {self.dirpath}"] if self.dirpath else []))
+        return "\n".join(lines + _file_lines(self))
+
+
+def _file_lines(audit: Audit) -> list[str]:
+    return [f"Files: {locate(audit.dirpath)}"] if audit.dirpath else []
+
+
+def counts_text(audit: Audit) -> str:
+    """Return what `print` shows of an audit, without any sample or class."""
+    return "\n".join(_count_lines(audit.summary) + _file_lines(audit))
 
 
 def write_files(audit: Audit, folder: Location) -> None:

@@ -18,7 +18,7 @@ from lightning_geom.measurement.faults import Faults
 from lightning_geom.measurement.options import Options
 from lightning_geom.measurement.state import is_spawning
 from lightning_geom.reporting.folder_lock import LockedFolder
-from lightning_geom.reporting.locations import RemotePath, locate
+from lightning_geom.reporting.locations import as_argument, locate
 from lightning_geom.reporting.outputs import lock_or_move
 from lightning_geom.reporting.sinks import Sink, open_sink
 
@@ -83,7 +83,7 @@ class GuardedCallback(Callback, pytorch_lightning.Callback):  # type: ignore[mis
     @property
     def dirpath(self) -> Any:
         """Where the outputs go: a `Path`, or a string for a URL. Without the argument, None until the run starts."""
-        return str(self._dirpath) if isinstance(self._dirpath, RemotePath) else self._dirpath
+        return as_argument(self._dirpath)
 
     def __getstate__(self) -> dict[str, Any]:
         # Each run gives a callback the module's `log` methods anew. They would pull the whole module into the pickle.

@@ -81,6 +81,11 @@ def validates_on_training_data(trainer: Trainer) -> bool:
     return bool(trainer.overfit_batches) or (is_sized and len(sizes) == 1)  # type: ignore[attr-defined]
 
 
+def data_sets(trainer: Trainer) -> list[Any]:
+    """Return the objects that the training batches come from."""
+    return [getattr(loader, "dataset", loader) for loader in flat_loaders(trainer.train_dataloader)]
+
+
 def _indexable_data(runtime: TrainerRuntime, split: str, options: Options) -> ProbeData | None:
     """Return the Trainer's data of that split, if they can be read by index."""
     loaders = _loaders(runtime.trainer, split)

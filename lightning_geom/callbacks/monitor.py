@@ -45,7 +45,7 @@ from lightning_geom.probing.samples.class_names import ClassNames
 from lightning_geom.probing.samples.labels import LabelFn
 from lightning_geom.reporting.console import closing_summary
 from lightning_geom.reporting.html import write_report
-from lightning_geom.reporting.locations import locate
+from lightning_geom.reporting.locations import as_argument, locate
 from lightning_geom.reporting.outputs import Outputs
 from lightning_geom.reporting.stored import REPORT, Run, holds_curves
 
@@ -298,7 +298,7 @@ class GeometryMonitor(GuardedCallback):
         self._stage = None
         if internals.is_spawned(trainer) and trainer.is_global_zero:
             with self._faults.tolerating("Returning the history to the main process"):
-                extra = {"dirpath": str(self._dirpath or ""), "has_trained": self._has_trained}
+                extra = {"dirpath": str(as_argument(self._dirpath) or ""), "has_trained": self._has_trained}
                 heading = asdict(self._trackers[MAIN].heading)
                 self._spawn_results.send(self._saved(complete=True) | extra | {"heading": heading})
 
@@ -371,11 +371,10 @@ class GeometryMonitor(GuardedCallback):
 
     @override
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        was_fitting = self._stage == "fit"
         self._stage = None
 
         def report() -> None:
-            if self._run is not None and was_fitting:
+            if self._run is not None:
                 self._trackers[MAIN].set_status(f"ended with {type(exception).__name__}")
                 with suppress(Exception):  # The exception that ended the run is the one to see.
                     self._run.abandon()

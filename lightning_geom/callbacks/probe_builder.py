@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from lightning_geom.callbacks.feed import Feed
+from lightning_geom.callbacks.feed import Feed, data_sets
 from lightning_geom.callbacks.runtime import TrainerRuntime
 from lightning_geom.callbacks.scheduled_probe import ScheduledProbe
 from lightning_geom.measurement.clock import Clock
@@ -55,9 +55,9 @@ class ProbeBuilder:
         if self.stored_as:
             name = f"{self.stored_as}-{name}" if name else self.stored_as
         if name == MAIN:
-            loggers = Loggers(self.open_sinks(), self.keys_for(name))
+            loggers = Loggers(self.open_sinks(), self.keys_for(name), adds_epoch=True)
             return Outputs(self.folder, tracker.record(), self.writes_report, tracker.faults, loggers)
-        loggers = Loggers([ScalarsOnly(sink) for sink in self.open_sinks()], self.keys_for(name))
+        loggers = Loggers([ScalarsOnly(sink) for sink in self.open_sinks()], self.keys_for(name), adds_epoch=True)
         folder = self.folder and self.folder / PROBES / name
         tracker.heading = Heading(name)
         return Outputs(folder, tracker.record(), False, tracker.faults, loggers)
@@ -67,13 +67,18 @@ class ProbeBuilder:
         runtime, tracker = self.runtime, self.trackers[name]
         record = partial(tracker.record, further(self.trackers) if name == MAIN else None)
         copies = tracker.copies
+        earlier, tracker.copied_from = tracker.copied_from, data_sets(runtime.trainer)
+        has_other_stream = earlier is not None and list(map(id, earlier)) != list(map(id, tracker.copied_from))
         outputs = None
         with tracker.faults.on_all_ranks(runtime.ranks, "Preparing the outputs"):
             if runtime.trainer.is_global_zero:
                 outputs = self._outputs(name)
                 if tracker.history:
-                    copies = copies or read_copies(record().run_id, [str(outputs.folder or ""), tracker.copies_folder])
+                    copies = copies or read_copies(record().run_id, [outputs.folder, tracker.copies_folder])
                     outputs.store(record())
+                if copies and has_other_stream:
+                    copies = []
+                    outputs.discard_copies()
         feed = None
         with tracker.faults.on_all_ranks(runtime.ranks, "Measuring"):
             feed = Feed(runtime, given, f"`extra_probes[{name!r}]`" if name else "`probe`", self.options, copies)

@@ -11,7 +11,7 @@ from lightning_geom._errors import Note, ProbeError, describe, is_out_of_memory
 from lightning_geom.auditing.api import checked_presentation
 from lightning_geom.auditing.auditor import Audited, Auditor
 from lightning_geom.auditing.boundaries import hardest_samples, write_boundary_points
-from lightning_geom.auditing.result import Audit, as_plain, from_plain, write_files
+from lightning_geom.auditing.result import Audit, as_plain, counts_text, from_plain, write_files
 from lightning_geom.auditing.showing import ShowFn
 from lightning_geom.auditing.splits import as_splits
 from lightning_geom.callbacks import internals, old_pickles
@@ -40,15 +40,19 @@ class BoundaryScan(GuardedCallback):
     """Audits the training and validation data at the end of training, as `audit` does.
 
     It also ranks every training sample by how deep among other classes it lies, in `boundary_points.csv`. The report
-    and W&B show the top of each ranking.
+    shows the top of each ranking.
 
     Args:
         layer: The layer of that ranking. By default, the features that the head reads.
         data: What `audit` takes. By default, the training and the validation data.
         every_n_epochs: Also scan on this schedule, and not only at the end of training.
+        log_samples: Send the pictures, texts and file names at the top of each ranking to W&B, and print them. By
+            default both get counts alone, since W&B also uploads what a job prints.
 
     The other arguments are those of `audit` and `GeometryMonitor`.
     """
+
+    _logs_samples = False  # A scan that a checkpoint's hyperparameters hold may lack the option.
 
     def __init__(
         self,
@@ -66,6 +70,7 @@ class BoundaryScan(GuardedCallback):
         max_memory_gib: float = MAX_MEMORY_GIB,
         dirpath: str | PathLike[str] | None = None,
         report: bool = True,
+        log_samples: bool = False,
         verbose: bool = True,
         strict: bool = False,
         seed: int = 0,
@@ -88,6 +93,7 @@ class BoundaryScan(GuardedCallback):
         )
         super().__init__(options, dirpath, strict, report, verbose)
         self._data = data
+        self._logs_samples = log_samples
         self._schedule = Schedule(every_n_epochs, None)
         self._layer = layer
         self._presentation = checked_presentation(class_names, show_fn)
@@ -250,9 +256,11 @@ class BoundaryScan(GuardedCallback):
                 result.dirpath = self.dirpath
                 if self._writes_report:
                     write_report(self._dirpath, path=self._dirpath / REPORT)
-        self._say(str(result))
+        self._say(str(result) if self._logs_samples else counts_text(result))
         for sink in self._open_sinks(trainer):
             with self._faults.tolerating(f"Logging to {type(sink.logger).__name__}"):
-                if hardest is not None:
+                sink.audit_counts(result.summary.splits, self._progress.logger_step)
+                if self._logs_samples:
+                    sink.audit_samples(result.summary, self._progress.logger_step)
+                if self._logs_samples and hardest is not None:
                     sink.hardest(hardest, self._progress.logger_step)
-                sink.audit(result.summary, self._progress.logger_step)

@@ -21,6 +21,7 @@ from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from omegaconf import DictConfig, OmegaConf
 
 from lightning_geom import GeometryMonitor
+from lightning_geom._credentials import public_settings, public_url
 from lightning_geom.experiments import loggers, own
 from lightning_geom.experiments.classifier import Classifier, is_chain
 from lightning_geom.experiments.datamodule import Data
@@ -66,7 +67,8 @@ def _swept(but: Sequence[str]) -> str:
     given = OverridesParser.create().parse_overrides([word for word in sys.argv[1:] if "=" in word and word[0] != "-"])
     keys = [override.key_or_group for override in given if override.is_sweep_override()]
     keys += list(HydraConfig.get().sweeper.get("params") or ())
-    return "".join(f"-{key}={value}" for key, value in _overrides().items() if key in keys and key not in but)
+    shown = public_settings(_overrides())
+    return "".join(f"-{key}={value}" for key, value in shown.items() if key in keys and key not in but)
 
 
 class Job:
@@ -164,13 +166,13 @@ class Job:
 
     @cached_property
     def logger(self) -> Logger:
-        """Starts the run, and saves the config that it really uses."""
-        name, config = self.name, OmegaConf.to_container(self.config, resolve=True)
+        """Starts the run, and saves the config that it really uses, but for its credentials."""
+        name, config = self.name, public_settings(OmegaConf.to_container(self.config, resolve=True))
         with reading_options("logger"):
             logger: Logger = _call(self.config.logger, folder=self.folder, name=name)
         if _is_first_process():
             OmegaConf.save(OmegaConf.create(config), self.folder / "config.yaml")
-            logger.log_hyperparams(config)  # type: ignore[arg-type]
+            logger.log_hyperparams(config)
         return logger
 
     def run(self, model: LightningModule, callbacks: list[Callback]) -> Trainer:
@@ -215,7 +217,7 @@ class Job:
 
     def _list_files(self, folder: Path | str | None) -> None:
         if isinstance(folder, str):  # A URL.
-            self.outputs["results"] = folder
+            self.outputs["results"] = public_url(folder)
             return
         for file in ("report.html", "scalars.csv", "boundary_points.csv"):
             if folder is not None and (folder / file).exists():

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+from lightning_geom.findings.readings import on_latest_probe
+
 if TYPE_CHECKING:
     from lightning_geom.measurement.snapshot import Snapshot
 
@@ -47,6 +49,15 @@ class Evidence:
     history: Sequence["Snapshot"]
     probes: Mapping[str, Sequence["Snapshot"]] = field(default_factory=dict)
     training: "Snapshot | None" = None
+
+    @classmethod
+    def comparable(
+        cls, history: Sequence["Snapshot"], probes: Mapping[str, Sequence["Snapshot"]], training: "Snapshot | None"
+    ) -> "Evidence":
+        """Return the part of a run that is of its present data. Numbers on other samples say nothing of a change."""
+        own = on_latest_probe(history)
+        is_stale = training is not None and len(own) < len(history) and training.step < own[0].step
+        return cls(own, {name: on_latest_probe(each) for name, each in probes.items()}, None if is_stale else training)
 
     @property
     def start(self) -> "Snapshot":

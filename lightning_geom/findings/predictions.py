@@ -40,8 +40,7 @@ def _own_skill(snapshot: "Snapshot") -> float:
     """Return the model's lead over a constant guess. A loss with class weights gives up accuracy for rare classes."""
     output, found = snapshot.output, snapshot.predictions
     if "accuracy" not in output:
-        # A few outputs that hardly vary, as at the edge of a picture, can ruin the mean over outputs.
-        return max(output.get("r2", math.nan), found.get("pooled_r2", math.nan))
+        return output.get("r2", math.nan)
     balanced = _lead(found["balanced_accuracy"], 1 / found["classes"])
     return max(_lead(output["accuracy"], output["trivial_accuracy"]), balanced)
 

@@ -1,6 +1,7 @@
 """The numbers that rules read from a snapshot. Each is NaN where it was not measured, which no comparison passes."""
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -14,6 +15,12 @@ MUTUAL_NEIGHBOURS = 1.5
 
 def value(snapshot: "Snapshot", layer: str, quantity: str) -> float:
     return (snapshot.scalars.get(layer) or snapshot.output_geometry.get(layer, {})).get(quantity, math.nan)
+
+
+def on_latest_probe(history: Sequence["Snapshot"]) -> Sequence["Snapshot"]:
+    """Return the snapshots since the probe last changed, as it does when a fit goes on with other data."""
+    others = (k for k in reversed(range(len(history))) if history[k].probe not in ("", history[-1].probe))
+    return history[next(others, -1) + 1 :]
 
 
 def ratio(numerator: float, denominator: float) -> float:

@@ -25,7 +25,8 @@ def _moments(run: Evidence, since: int) -> Iterator[tuple[int, Evidence]]:
     for step in sorted(step for step in steps if step >= since):
         if history := _until(run.history, step):
             probes = {name: _until(snapshots, step) for name, snapshots in run.probes.items()}
-            yield step, Evidence(history, probes, run.training if run.training and run.training.step <= step else None)
+            training = run.training if run.training and run.training.step <= step else None
+            yield step, Evidence.comparable(history, probes, training)
 
 
 def _symptoms(run: Evidence, on_error: OnError) -> dict[str, Symptom | None]:
@@ -113,6 +114,7 @@ def _status(rule: Rule, run: Evidence) -> str:
 def check_statuses(findings: Sequence[Finding], run: Evidence, ignore: Collection[str]) -> dict[str, str]:
     """Return, for each kind without a finding, `PASSED` or why that cannot be said."""
     found = {finding.kind for finding in findings}
+    run = Evidence.comparable(run.history, run.probes, run.training)
     kinds = [kind for kind in RULES if kind not in found and run.history]
     return {kind: "is in `ignore`" if kind in ignore else _status(RULES[kind], run) for kind in kinds}
 

@@ -11,18 +11,18 @@ from lightning_geom.functional._arithmetic import seeded
 from lightning_geom.functional._statistics import masked
 
 
-def r2(predicted: Tensor, targets: Tensor, is_pooled: bool = False) -> Tensor:
-    """Return R^2 of N x K predictions. NaN targets are skipped.
+def r2(predicted: Tensor, targets: Tensor) -> Tensor:
+    """Return R^2 of N x K predictions, or of a stack of them. NaN targets and constant outputs are skipped.
 
-    It is the mean over the outputs that are not constant, which are weighted by their variance if it `is_pooled`.
+    Errors and variances are summed over the outputs. In a mean of each output's own R^2, one that hardly varies, such
+    as a pixel at the edge of a picture, would decide the result.
     """
     known = targets.isfinite()
-    error = (predicted - targets).where(known, 0).square().sum(0)
-    # Subtracting one value first makes a constant output exactly 0.
-    shifted = targets - masked(targets).nanmedian(0).values
+    error = (predicted - targets).where(known, 0).square().sum(-2)
+    # Subtracting one of its values first makes a constant output exactly 0.
+    shifted = targets - targets.where(known, -math.inf).amax(0)
     variance = (shifted - masked(shifted).nanmean(0)).where(known, 0).square().sum(0)
-    error, variance = error[variance > 0], variance[variance > 0]
-    return 1 - (error.sum() / variance.sum() if is_pooled else (error / variance).mean())
+    return 1 - error.where(variance > 0, 0).sum(-1) / variance.sum()
 
 
 def class_scores(predicted: Tensor, actual: Tensor, counts: Tensor, classes: int) -> dict[str, float]:

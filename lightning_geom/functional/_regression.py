@@ -9,7 +9,8 @@ from torch import Tensor
 from lightning_geom.functional._arithmetic import full_precision
 from lightning_geom.functional._cloud import Cloud, PointCloud
 from lightning_geom.functional._labels import target_rows
-from lightning_geom.functional._statistics import Results, masked
+from lightning_geom.functional._predictions import r2
+from lightning_geom.functional._statistics import Results
 
 NEIGHBOURS = 5
 
@@ -27,16 +28,14 @@ def regression_results(cloud: Cloud, targets: Tensor) -> Results:
     found = Results({"knn_r2": torch.full_like(cloud.radius, math.nan)}, skipped={"knn_r2": len(cloud) - count})
     if len(cloud) <= NEIGHBOURS:
         return found
-    # Subtracting one row first makes a constant output exactly 0.
+    # The neighbours' weights sum to 1 only up to rounding, which a large offset would amplify.
     targets = (targets - targets.index_select(0, known.byte().argmax(0))).where(known, 0)
     predicted = []
     for own, block in cloud.blocks("euclidean"):
         others = block.masked_fill(~known.T, math.inf).scatter_(-1, own[:, None].expand(*block.shape[:-1], 1), math.inf)
         predicted.append(_neighbour_weights(others, NEIGHBOURS) @ targets)
-    error, variance = (
-        ((guess - targets).square() * known).sum(-2) for guess in (torch.cat(predicted, -2), targets.sum(0) / count)
-    )
-    found.scalars["knn_r2"] = masked(1 - error / variance).nanmean(-1).where(count > NEIGHBOURS, math.nan)
+    score = r2(torch.cat(predicted, -2), targets.where(known, math.nan))
+    found.scalars["knn_r2"] = score.where(count > NEIGHBOURS, math.nan)
     return found
 
 
@@ -44,8 +43,8 @@ def regression_results(cloud: Cloud, targets: Tensor) -> Results:
 def knn_r2(x: Tensor, targets: Tensor | Sequence[float]) -> Tensor:
     """Leave-one-out R^2 of the mean target of the five nearest rows.
 
-    `x` has shape (N, ...), and `targets` (N,) or (N, K). It is the mean over the outputs that are not constant. Rows
-    with a NaN target are left out. Unrelated features give about -0.2, and fewer than six rows NaN.
+    `x` has shape (N, ...), and `targets` (N,) or (N, K). Several outputs count by their variance. Rows with a NaN
+    target are left out. Unrelated features give about -0.2, and fewer than six rows NaN.
 
     Examples:
         >>> line = torch.linspace(0, 1, 100)

@@ -76,7 +76,5 @@ def linear_r2_results(cloud: PointCloud, targets: Tensor) -> Results:
         return Results({"linear_r2": cloud.radius * math.nan})
     rows, numbers = fitted
     targets = targets[numbers]
-    # Each output counts equally in the choice of the penalty, as it does in the score.
-    targets = targets / targets.std(0).clamp(min=torch.finfo(targets.dtype).tiny ** 0.25)
     score = r2(held_out_predictions(rows, targets), targets)
     return Results({"linear_r2": score}, skipped={"linear_r2": len(cloud) - len(numbers)})

@@ -1,15 +1,14 @@
-"""`GeometryCallback`."""
+"""The monitor as a callback of the Hugging Face Trainer."""
 
 import inspect
-import io
 import math
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import Trainer, TrainerCallback
 from typing_extensions import override
 
@@ -20,6 +19,7 @@ from lightning_geom.callbacks.monitor import GeometryMonitor
 from lightning_geom.callbacks.schedule import Progress, Schedule
 from lightning_geom.findings.finding import Finding
 from lightning_geom.huggingface import runtime as trainers
+from lightning_geom.huggingface.checkpoints import read_state, weights_checksum, write_state
 from lightning_geom.huggingface.loggers import open_sinks
 from lightning_geom.measurement.faults import Faults
 from lightning_geom.measurement.keys import Keys
@@ -31,10 +31,9 @@ from lightning_geom.metrics._resolve import resolve_metrics
 from lightning_geom.probe_set import Destinations, ProbeSet
 from lightning_geom.probing.runtime import Runtime
 from lightning_geom.reporting.console import closing_summary
-from lightning_geom.reporting.files import replace_file
-from lightning_geom.reporting.stored import Run
+from lightning_geom.reporting.locations import as_argument, locate
+from lightning_geom.reporting.stored import UNSHARED_FOLDER, Run
 
-_STATE_FILE = "geometry.pt"
 # A model that has failed so often, and was never measured, is tried again only at the end.
 _MOST_FIRST_ATTEMPTS = 2
 
@@ -55,7 +54,8 @@ class GeometryCallback(TrainerCallback):
         probe: `"validation"`, `"train"`, a data set such as the Trainer's, a DataLoader or a batch. By default the
             evaluation data, else the training data.
         name: By default `run_name`, or else the name of `output_dir`.
-        dirpath: By default `geometry/` in `output_dir`.
+        dirpath: By default `_geometry/` in `output_dir`, which `push_to_hub` leaves out. Each trial of a search gets a
+            folder inside it.
         **options: The monitor's options on what to measure, such as `layers` and `probe_size`.
     """
 
@@ -107,6 +107,11 @@ class GeometryCallback(TrainerCallback):
         self._budget: Budget | None = None
         self._tried_step = -1
         self._attempts = 0
+        self._resumed_folder: Path | None = None
+        self._has_updated = False
+        # Callbacks are told neither which checkpoint is loaded or saved, nor of an exception.
+        trainers.surround(trainer, "train", self._around_train)
+        trainers.surround(trainer, "save_model", self._around_save_model)
 
     @property
     def history(self) -> list[Snapshot]:
@@ -140,22 +145,65 @@ class GeometryCallback(TrainerCallback):
         if self._is_verbose and self._faults.is_rank_zero:
             print(text, file=sys.stderr)
 
-    def _checkpoint(self) -> Path:
-        """Return the folder in which the Trainer saves the present step."""
-        return Path(self._trainer.args.output_dir or "") / f"checkpoint-{self._trainer.state.global_step}"
+    @property
+    def _suffix(self) -> str:
+        """What tells this callback's files and keys from those of the Trainer's first."""
+        peers = [each for each in self._trainer.callback_handler.callbacks if isinstance(each, GeometryCallback)]
+        return f"-{peers.index(self) + 1}" if self in peers[1:] else ""
+
+    @property
+    def _is_running(self) -> bool:
+        return self._probes is not None and self._tracker.heading.status == RUNNING
+
+    @property
+    def _checkpoint_name(self) -> str:
+        return f"checkpoint-{self._trainer.state.global_step}"
+
+    def _around_train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        resumed = kwargs.get("resume_from_checkpoint", next(iter(args), None))
+        self._resumed_folder = Path(resumed) if isinstance(resumed, str | PathLike) else None
+        try:
+            return train(*args, **kwargs)
+        except BaseException as error:
+            with suppress(Exception):  # The exception that ended the run is the one to see.
+                self._abandon(f"ended with {type(error).__name__}")
+            raise
+
+    def _around_save_model(self, save_model: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Add our state to a checkpoint. Every kind begins here, also one on preemption, which skips `on_save`."""
+        result = save_model(*args, **kwargs)
+        folder = Path(kwargs.get("output_dir", next(iter(args), None)) or "")
+        if (probes := self._probes) is not None and self._is_running and folder.name == self._checkpoint_name:
+            with self._faults.tolerating(f"Writing to {folder}"):
+                weights = weights_checksum(probes.runtime)
+                if self._faults.is_rank_zero:
+                    state = probes.state_dict() | {"last_scheduled": self._schedule.last_step}
+                    write_state(folder / f"geometry{self._suffix}.pt", state, weights)
+        return result
+
+    def _abandon(self, status: str) -> None:
+        """Store and draw what there is of a run that will not reach its end."""
+        if (probes := self._probes) is not None and self._is_running:
+            self._tracker.set_status(status)
+            try:
+                probes.draw(self._trainer.state.global_step)
+            finally:
+                probes.close()
 
     def _build_probes(self, runtime: Runtime) -> ProbeSet:
-        trainer, options = self._trainer, self._options
-        folder = Path(trainer.args.output_dir or "").absolute()
-        name = self._name or trainer.args.run_name or folder.name
+        trainer, options, suffix = self._trainer, self._options, self._suffix
+        output_dir, trial = Path(trainer.args.output_dir or "").absolute(), trainers.trial_name(trainer)
+        name = "/".join(filter(None, (self._name or trainer.args.run_name or output_dir.name, trial)))
+        folder = locate(self._dirpath or output_dir / f"{UNSHARED_FOLDER}{suffix}")
         self._tracker.heading = Heading(name, trainers.trainer_settings(trainer, runtime), RUNNING)
         self._tracker.attach(runtime, trainers.probe_data(trainer, runtime, self._probe, "`probe`", options), options)
         destinations = Destinations(
-            dirpath=self._dirpath or folder / "geometry",
+            dirpath=as_argument(folder / trial if trial else folder),
             report=self._writes_report,
             faults=self._faults,
-            sinks=open_sinks(trainer) if self._faults.is_rank_zero else (),
+            sinks=open_sinks(trainer, f"geometry{suffix}") if self._faults.is_rank_zero else (),
             log=self._log,
+            suffix=suffix,
         )
         return ProbeSet(
             runtime=runtime,
@@ -169,23 +217,17 @@ class GeometryCallback(TrainerCallback):
             wants_baseline=self._wants_baseline,
         )
 
-    def _read_state(self) -> dict[str, Any] | None:
-        """Return our part of the checkpoint that is being resumed. The Trainer does not tell callbacks its folder."""
-        named = self._trainer.args.resume_from_checkpoint
-        for folder in [*([Path(named)] if isinstance(named, str) else []), self._checkpoint()]:
-            if (folder / _STATE_FILE).exists():
-                return dict(torch.load(folder / _STATE_FILE, weights_only=True))
-        text = (
-            f"The curves start anew, since {self._checkpoint()} has no {_STATE_FILE}. If the checkpoint lies "
-            "elsewhere, name it in `TrainingArguments(resume_from_checkpoint=...)` too"
-        )
-        self._faults.note([Note(text)])
-        return None
-
     def _resume(self, probes: ProbeSet) -> None:
         ranks = probes.runtime.ranks
+        folder = self._resumed_folder or Path(self._trainer.args.output_dir or "") / self._checkpoint_name
         with self._faults.on_all_ranks(ranks, "Reading the state in the checkpoint"):
-            if (saved := ranks.broadcast(self._read_state() if ranks.rank == 0 else None)) is not None:
+            weights = weights_checksum(probes.runtime)
+            saved = ranks.broadcast(
+                read_state(folder / f"geometry{self._suffix}.pt", weights) if ranks.rank == 0 else ""
+            )
+            if isinstance(saved, str):
+                self._faults.note([Note(f"The curves start anew, since {saved}")])
+            else:
                 probes.load_state_dict(saved)
                 self._schedule.last_step = saved["last_scheduled"]
 
@@ -216,7 +258,14 @@ class GeometryCallback(TrainerCallback):
         runtime = trainers.trainer_runtime(self._trainer)
         self._options.check_model(runtime.model)
         self._faults.is_rank_zero = state.is_world_process_zero
-        self._faults.forget()
+        # `auto_find_batch_size` begins again after each attempt. Until one makes an update, it is all the same run.
+        attempt = None
+        if self._probes is not None and self._is_running and not self._has_updated:
+            attempt = self._probes.state_dict()
+        else:
+            self._abandon("ended for lack of memory")
+            self._faults.forget()
+        self._has_updated = False
         self._tracker = ProbeTracker(self._faults)
         self._schedule.last_step = state.global_step
         self._probes = self._budget = None
@@ -227,7 +276,9 @@ class GeometryCallback(TrainerCallback):
             self._probes = probes
         if self._probes is None:
             return
-        if state.global_step > 0:
+        if attempt is not None:
+            self._probes.load_state_dict(attempt)
+        elif state.global_step > 0:
             self._resume(self._probes)
         if self._fraction is not None:
             self._budget = Budget(self._fraction, state.global_step, state.max_steps, self._probes.clock, runtime.ranks)
@@ -235,6 +286,8 @@ class GeometryCallback(TrainerCallback):
         self._attempts = 0
         if not self.history:
             self._measure()
+        elif state.global_step > 0:  # A checkpoint on preemption comes before the measurement of its step.
+            self._measure_if_due(float(state.epoch).is_integer(), control)
 
     def _measure_if_due(self, epoch_ends: bool, control: Any) -> None:
         if self._schedule.due(self._progress(), epoch_ends) or control.should_training_stop:
@@ -242,6 +295,7 @@ class GeometryCallback(TrainerCallback):
 
     @override
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._has_updated = True
         # An epoch's measurement is taken here already, ahead of a checkpoint of the same step.
         self._measure_if_due(float(state.epoch).is_integer(), control)
         if self._budget is not None and self._budget.due(state.global_step):
@@ -252,18 +306,10 @@ class GeometryCallback(TrainerCallback):
         self._measure_if_due(True, control)
 
     @override
-    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if control.should_training_stop and self._tracker.heading.status == RUNNING:  # As by early stopping.
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        # The Trainer logs its totals once it has stopped, for whatever reason, and before it loads the best weights.
+        if self._is_running and "train_runtime" in (logs or ()):
             self._measure(is_last=True)
-
-    @override
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.on_evaluate(args, state, control)
-        if self._probes is not None and self._faults.is_rank_zero and self._checkpoint().exists():
-            with self._faults.tolerating(f"Writing to {self._checkpoint()}"):
-                buffer = io.BytesIO()
-                torch.save(self._probes.state_dict() | {"last_scheduled": self._schedule.last_step}, buffer)
-                replace_file(self._checkpoint() / _STATE_FILE, buffer.getvalue())
 
     @override
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -11,7 +11,6 @@ from transformers.integrations import TensorBoardCallback, WandbCallback
 
 from lightning_geom.reporting.sinks import Sink, TensorBoardSink, WandbSink
 
-_SECTION = "geometry"
 _WANDB_AXIS = "train/global_step"
 
 
@@ -48,14 +47,14 @@ class _Integration:
         self._callback.on_log(trainer.args, trainer.state, trainer.control, model=trainer.model, logs=values)
 
 
-def open_sinks(trainer: Trainer) -> list[Sink]:
+def open_sinks(trainer: Trainer, section: str) -> list[Sink]:
     """Return a sink for each of `report_to`. Call on the first process, once they have started."""
     sinks: list[Sink] = []
     for callback in trainer.callback_handler.callbacks:
         if isinstance(callback, WandbCallback):
-            sinks.append(WandbSink(_Wandb(), _SECTION, _WANDB_AXIS))
+            sinks.append(WandbSink(_Wandb(), section, _WANDB_AXIS))
         elif isinstance(callback, TensorBoardCallback) and callback.tb_writer is not None:
-            sinks.append(TensorBoardSink(_TensorBoard(callback.tb_writer), _SECTION))
+            sinks.append(TensorBoardSink(_TensorBoard(callback.tb_writer), section))
         elif type(callback).__module__.startswith("transformers.integrations"):
-            sinks.append(Sink(_Integration(trainer, callback), _SECTION))
+            sinks.append(Sink(_Integration(trainer, callback), section))
     return sinks

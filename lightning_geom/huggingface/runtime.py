@@ -1,8 +1,11 @@
 """What a Hugging Face Trainer knows of its model, its data and its settings."""
 
+import inspect
 import math
-from copy import deepcopy
+from collections.abc import Callable
+from copy import copy
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,11 +19,20 @@ from lightning_geom.measurement.settings import flat_settings, training_settings
 from lightning_geom.measurement.wrappers import loop_runtime
 from lightning_geom.probing.data import ProbeData, given_data
 from lightning_geom.probing.ranks.sharding import uses_tensor_parallelism
-from lightning_geom.probing.runtime import Runtime
+from lightning_geom.probing.runtime import Caller, Runtime
+from lightning_geom.probing.state.effects import Inert
+from lightning_geom.probing.state.users_code import all_names, is_users_function
 
 _WORDS = {"train": "the training data", "validation": "the evaluation data"}
 # These name the run or its places, and say nothing of how it trains.
 _NO_SETTINGS = ("output_dir", "logging_dir", "run_name", "resume_from_checkpoint")
+# What the Trainer itself keeps, such as its data and its accelerator, is in use around a pass.
+_TRAINERS_ATTRIBUTES = frozenset(
+    name
+    for member in vars(Trainer).values()
+    if inspect.isfunction(member)
+    for name in all_names(inspect.unwrap(member).__code__)
+)
 
 
 class _TrainerRuntime(Runtime):
@@ -28,11 +40,49 @@ class _TrainerRuntime(Runtime):
         super().__init__(model, **others)
         self._trainer = trainer
 
+    @property
+    def _own_loss(self) -> Any:
+        """The `compute_loss` of the user's subclass, which may prepare the inputs, or None."""
+        function = type(self._trainer).compute_loss
+        return function if is_users_function(inspect.unwrap(function), self.own_packages) else None
+
+    def _compute_loss(self, batch: Any) -> None:
+        trainer: Any = copy(self._trainer)
+        trainer.log = trainer.optimizer = trainer.lr_scheduler = Inert()
+        trainer.compute_loss(self.model, batch)
+
+    def steps(self, split: str | None) -> list[Caller]:
+        return [] if self._own_loss is None else [Caller(self._compute_loss, "compute_loss", is_step=True)]
+
+    def held_by_steps(self) -> list[Any]:
+        if self._own_loss is None:
+            return []
+        own = {name: value for name, value in vars(self._trainer).items() if name not in _TRAINERS_ATTRIBUTES}
+        return [type(self._trainer), *own.values()]
+
     def optimizers(self) -> list[torch.optim.Optimizer]:
         return [] if self._trainer.optimizer is None else [self._trainer.optimizer]
 
     def last_step(self) -> float:
         return self._trainer.state.max_steps or math.nan
+
+
+def _call_around(around: Callable[..., Any], trainer: Trainer, method: Any, *args: Any, **kwargs: Any) -> Any:
+    return around(method.__get__(trainer) if inspect.isfunction(method) else method, *args, **kwargs)
+
+
+def surround(trainer: Trainer, name: str, around: Callable[..., Any]) -> None:
+    """Have calls of one of this Trainer's public methods go to `around`, which gets the method and its arguments."""
+    earlier = vars(trainer).get(name)
+    # The function and not the bound method, so that the Trainer can still be pickled, as Ray does.
+    method = getattr(type(trainer), name) if earlier is None else partial(earlier)
+    setattr(trainer, name, partial(_call_around, around, trainer, method))
+
+
+def trial_name(trainer: Trainer) -> str:
+    """Return the name of the folder in `output_dir` of the present trial of a search, or "" outside one."""
+    folder = trainer._get_output_dir(getattr(trainer, "_trial", None))
+    return "" if folder == trainer.args.output_dir else Path(folder).name
 
 
 def check_trainer(trainer: Any) -> None:
@@ -67,9 +117,7 @@ def trainer_settings(trainer: Trainer, runtime: Runtime) -> dict[str, str]:
 
 def _loader(trainer: Trainer, dataset: Any) -> DataLoader[Any]:
     """Return a loader with the batches that the Trainer would give. Its own is sharded, and has random state."""
-    # A collator may have a generator of its own, as for masked language modelling, and may hold the model.
-    collator = deepcopy(trainer.data_collator, {id(trainer.model): trainer.model})
-    collator = trainer._get_collator_with_removed_columns(collator, "probe")  # There is no public way to this.
+    collator = trainer._get_collator_with_removed_columns(trainer.data_collator, "probe")  # There is no public way.
     return DataLoader(dataset, trainer.args.per_device_eval_batch_size, collate_fn=collator)
 
 

@@ -83,13 +83,17 @@ def pack(cloud: PointCloud) -> Tensor:
     return cloud.gram.take(_triangle(len(cloud), cloud.rows.device)[0]).div_(radius**2).float()
 
 
+def row_count(packed: Tensor) -> int:
+    return len(packed) if packed.ndim == 2 else math.isqrt(2 * len(packed))
+
+
 def unpack(packed: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> PointCloud | GramOnly:
     packed = packed.to(device, non_blocking=True)
     if packed.ndim == 2:
         cloud = PointCloud(packed, dtype=dtype)
         cloud.centred = packed.to(cloud.dtype)  # They were centred before they were stored.
         return cloud
-    return GramOnly(packed.take(_triangle(math.isqrt(2 * len(packed)), device)[1]))
+    return GramOnly(packed.take(_triangle(row_count(packed), device)[1]))
 
 
 @full_precision()
@@ -97,7 +101,7 @@ def reference_maps(layers: Mapping[str, Tensor], samples: Samples) -> dict[str, 
     """Return the maps of the first measurement. A checkpoint holds none, but its reference gives them again."""
     maps = {}
     for name, packed in layers.items():
-        if packed.isfinite().all():
+        if row_count(packed) == samples.count and packed.isfinite().all():
             reference = unpack(packed, samples.device)
             cloud = reference if isinstance(reference, PointCloud) else PointCloud(rows_with(reference.gram))
             maps[name] = finished_map(map_sketch(Geometry(cloud, samples)).cpu().numpy())

@@ -125,6 +125,8 @@ class Evaluation:
             return None
         if (packed := self.cka_references.get(name)) is None:
             packed = self._new_references[name] = cka_reference.pack(cloud)
+        if cka_reference.row_count(packed) != len(cloud):  # A stored start may include unlabelled samples.
+            return None
         reference = cka_reference.unpack(packed, cloud.rows.device, dtype)
         if dtype is None:  # A stack computes its own norms.
             if packed not in self.cache.reference_norms:

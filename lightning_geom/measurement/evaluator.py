@@ -1,6 +1,5 @@
 """`Evaluator`."""
 
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -123,10 +122,8 @@ class Evaluator:
                 score=request.score,
             )
         )
-        assert reader.points is not None and reader.labels is not None
-        cache = self._cache = self._cache or ProbeCache.of(
-            reader.points.count, captured.device, reader.labels, options.seed
-        )
+        assert reader.labels is not None
+        cache = self._cache = self._cache or ProbeCache.of(reader.count, captured.device, reader.labels, options.seed)
         if request.input_statistics and request.score:
             self._add_target_columns(captured, cache.samples)
         own_references = None
@@ -200,7 +197,7 @@ class Evaluator:
             colours=cache.colours,
             class_names=self._class_names(),
             pooled={name: spec.pooled_as for name, spec in specs.items() if spec.pooled_as and plan.tokens is None},
-            probe=f"{zlib.crc32(self._reader.probe.identity.encode()):08x}",
+            probe=self._reader.probe.fingerprint,
             **fields,
         )
 

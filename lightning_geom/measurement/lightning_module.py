@@ -11,35 +11,13 @@ from torch import nn
 
 from lightning_geom.probing.runtime import Caller, Runtime
 from lightning_geom.probing.samples.batches import Batch, is_plain
+from lightning_geom.probing.state.effects import Inert
 from lightning_geom.probing.state.guard import overridden
+from lightning_geom.probing.state.users_code import package_of
 
 _STEPS = {"validation": "validation_step", "train": "training_step", "test": "test_step"}
 _EARLY_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device")
 _SILENCED = ("log", "print", "manual_backward", "toggle_optimizer", "untoggle_optimizer", "clip_gradients")
-
-
-class Inert:
-    """Stands in for an optimiser, a scheduler or a logger. Every attribute and every call gives another one."""
-
-    def __getattr__(self, name: str) -> "Inert":
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return self
-
-    def __call__(self, *args: Any, **kwargs: Any) -> "Inert":
-        if callable(closure := kwargs.get("closure")):
-            closure()
-        return self
-
-    def __getitem__(self, key: Any) -> "Inert":
-        return self
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(())
-
-    def __enter__(self) -> None: ...
-
-    def __exit__(self, *_: object) -> None: ...
 
 
 def is_lightning_module(model: nn.Module) -> bool:
@@ -95,6 +73,11 @@ class ModuleRuntime(Runtime):
             return self.model.trainer
         except RuntimeError:  # It is not attached to one.
             return None
+
+    @property
+    def own_packages(self) -> frozenset[str]:
+        written = [kind for kind in type(self.model).__mro__ if any(name in vars(kind) for name in _STEPS.values())]
+        return frozenset(package_of(kind.__module__) for kind in written) - {"lightning", "pytorch_lightning"}
 
     def steps(self, split: str | None) -> list[Caller]:
         names = dict.fromkeys([_STEPS[split or "validation"], *_STEPS.values()])

@@ -17,7 +17,7 @@ from lightning_geom.probing.state.tensors import local_part
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
-def _checksum(parameter: Tensor) -> Tensor:
+def checksum(parameter: Tensor) -> Tensor:
     """Return the sum of the bit patterns. It is exact, and so the same on any device and for any sharding."""
     data = local_part(parameter).detach().flatten()
     # In parts, since the sum first widens its input.
@@ -35,7 +35,7 @@ def _weights(module: nn.Module) -> list[Tensor]:
 def checksums(modules: dict[str, nn.Module], ranks: Ranks, is_sharded: bool) -> dict[str, int]:
     """Return a checksum for each of the modules that holds weights of its own. It is the same on every rank."""
     weights = {name: found for name, module in modules.items() if (found := _weights(module))}
-    sums = read_numbers([reduce(torch.add, map(_checksum, found)) for found in weights.values()])
+    sums = read_numbers([reduce(torch.add, map(checksum, found)) for found in weights.values()])
     own = dict(zip(weights, sums, strict=True))
     if not is_sharded:
         return ranks.broadcast(own)

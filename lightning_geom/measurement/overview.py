@@ -2,7 +2,7 @@
 
 import math
 
-from lightning_geom.findings.readings import layers
+from lightning_geom.findings.readings import layers, value
 from lightning_geom.measurement.snapshot import Snapshot
 
 OVERVIEW_PREFIX = "geometry_overview/"
@@ -23,13 +23,24 @@ _AT_THE_FEATURES = (
 AT_THEIR_LARGEST = ("retrieval_accuracy", "dead_units", "outlier_ratio")
 
 
+def overview_layer(snapshot: Snapshot, quantity: str) -> str | None:
+    """Return the layer at which the overview reads a quantity, or None for the model's own score."""
+    if quantity in SCORES:
+        return None
+    if quantity not in AT_THEIR_LARGEST:
+        return snapshot.features_layer
+    values = {
+        layer: value(snapshot, layer, quantity) for layer in layers(snapshot) if quantity in snapshot.scalars[layer]
+    }
+    return max(values, key=lambda layer: -math.inf if math.isnan(values[layer]) else values[layer], default="")
+
+
 def overview(snapshot: Snapshot) -> dict[str, float]:
     """Return the model's score, some quantities at the features, and others at the layer where they are largest."""
-    features = snapshot.scalars.get(snapshot.features_layer, {})
-    found = {name: snapshot.output[name] for name in SCORES if name in snapshot.output}
-    found |= {name: features[name] for name in _AT_THE_FEATURES if name in features}
-    rows = [snapshot.scalars[layer] for layer in layers(snapshot)]
-    for name in AT_THEIR_LARGEST:
-        if values := [row[name] for row in rows if name in row]:
-            found[name] = max((value for value in values if not math.isnan(value)), default=math.nan)
+    found = {}
+    for quantity in (*SCORES, *_AT_THE_FEATURES, *AT_THEIR_LARGEST):
+        layer = overview_layer(snapshot, quantity)
+        row = snapshot.output if layer is None else snapshot.scalars.get(layer, {})
+        if quantity in row:
+            found[quantity] = row[quantity]
     return found

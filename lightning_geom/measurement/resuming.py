@@ -26,8 +26,8 @@ def _quantities(snapshot: Snapshot) -> list[str]:
     return list(dict.fromkeys(name for row in snapshot.scalars.values() for name in row))
 
 
-def _is_unlogged_default(name: str) -> bool:
-    return name in REGISTRY and REGISTRY[name].default and not REGISTRY[name].logged
+def _is_default(name: str) -> bool:
+    return name in REGISTRY and REGISTRY[name].default
 
 
 def _is_costly(name: str) -> bool:
@@ -43,7 +43,7 @@ def changed_curves(before: Snapshot, now: Snapshot, earlier: dict[str, str], set
     ]
     quantities = _quantities(now)
     if "points" not in earlier:  # The first release had fewer default quantities, which is no change of options.
-        quantities = [name for name in quantities if name in _quantities(before) or not _is_unlogged_default(name)]
+        quantities = [name for name in quantities if name in _quantities(before) or not _is_default(name)]
     if not before.observations:  # Nor did the second have the linear fits.
         quantities = [name for name in quantities if name in _quantities(before) or not _is_costly(name)]
     for old, new in ((list(before.scalars), list(now.scalars)), (_quantities(before), quantities)):

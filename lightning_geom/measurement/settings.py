@@ -6,6 +6,7 @@ from itertools import islice
 from numbers import Number
 from typing import Any
 
+from lightning_geom._credentials import public_settings
 from lightning_geom.probing.runtime import Runtime
 
 _MOST_SETTINGS = 500
@@ -16,12 +17,13 @@ _LONGEST_TEXT = 120
 _RATE_KEYS = ("max_lr", "initial_lr", "lr")
 
 
-def _text(value: Any) -> str | None:
+def _text(value: Any, path: tuple[str, ...]) -> str | None:
     """Return a plain value or a short list of them as text. Anything else may be data, and gives None."""
     if isinstance(value, Number | str | Enum | None):
-        return str(value)[:_LONGEST_TEXT]
-    if isinstance(value, Sequence) and len(value) <= _MOST_ITEMS and all(isinstance(v, Number | str) for v in value):
-        return f"[{', '.join(map(str, value))}]"[:_LONGEST_TEXT]
+        return str(public_settings(value, path))[:_LONGEST_TEXT]
+    is_short_list = isinstance(value, Sequence) and not isinstance(value, bytes) and len(value) <= _MOST_ITEMS
+    if is_short_list and all(isinstance(item, Number | str) for item in value):
+        return f"[{', '.join(map(str, public_settings(list(value), path)))}]"[:_LONGEST_TEXT]
     return None
 
 
@@ -30,11 +32,11 @@ def _entries(given: Mapping[Any, Any], path: tuple[str, ...]) -> Iterator[tuple[
         if isinstance(given[key], Mapping) and len(path) < _MOST_LEVELS:
             yield from _entries(given[key], (*path, str(key)))
         else:
-            yield ".".join((*path, str(key))), _text(given[key])
+            yield ".".join((*path, str(key))), _text(given[key], (*path, str(key)))
 
 
 def flat_settings(given: Mapping[Any, Any]) -> dict[str, str]:
-    """Return the plain values of nested mappings as text, under dotted keys.
+    """Return the plain values of nested mappings as text, under dotted keys, with credentials hidden.
 
     Examples:
         >>> flat_settings({"optimizer": {"lr": 0.1, "betas": (0.9, 0.99)}, "teacher": object()})

@@ -40,8 +40,8 @@ _NO_KEY = (
     "and after a resume that curve starts again. A `probe` whose batches hold the samples themselves avoids this"
 )
 _OTHER_PROBE = (
-    "The probe differs from the checkpoint's, so curves may jump and cka_to_start starts again. "
-    "A fixed `probe` with the same `probe_size` and `seed` avoids this"
+    "The probe differs from that of the earlier steps, so curves may jump, and cka_to_start and the findings start "
+    "again. A fixed `probe` with the same `probe_size` and `seed` avoids this"
 )
 _SPARE_THE_COPY = "`random_baseline=False` and a `probe` that can be indexed, which spare a copy of the weights"
 
@@ -68,7 +68,8 @@ class ProbeTracker:
         self.heading = Heading()
         self._state = State()
         self._attached: _Attached | None = None
-        self._drawn_probe: Probe | None = None
+        self._streamed_probe: Probe | None = None  # From a stream that the user gave, which may not give it again.
+        self.copied_from: list[Any] | None = None  # The data sets behind `copies`, if this process copied them.
         self._is_unlocked = False
         self._has_measured = False  # Since it was attached or its state was loaded.
 
@@ -84,9 +85,9 @@ class ProbeTracker:
         return bare
 
     def attach(self, runtime: Runtime, data: ProbeData, options: Options) -> None:
-        """Measure this model from now on. Samples that were drawn for an earlier run are used again."""
+        """Measure this model from now on. The samples are drawn anew, since the data may have changed."""
         warn = partial(_warn_unless_found, self.faults, options.ignore)
-        reader = ProbeReader(runtime, data, options, partial(tracking_needs, options), warn, self._drawn_probe)
+        reader = ProbeReader(runtime, data, options, partial(tracking_needs, options), warn, self._streamed_probe)
         self._attached = _Attached(reader, Evaluator(reader, options, self.faults.raises_errors), options)
         self._state.copies = list(data.copies)
         self._is_unlocked = False
@@ -94,8 +95,8 @@ class ProbeTracker:
 
     def detach(self) -> None:
         """Let go of the model and of all that is on its device."""
-        if self._attached is not None:
-            self._drawn_probe = self._attached.reader.drawn_probe
+        if self._attached is not None and not self.reader.data.can_rebatch and not self.reader.data.copies:
+            self._streamed_probe = self.reader.drawn_probe
         self._attached = None
 
     @property
@@ -195,7 +196,7 @@ class ProbeTracker:
         evaluator.drop_caches()
         if not is_same:
             state.cka.clear()
-            self.faults.report(_OTHER_PROBE)
+            self.faults.note([Note(_OTHER_PROBE)])
         if options.needs("start") and key is None and ranks.rank == 0:
             self.faults.note([Note(_NO_KEY)])
 
@@ -240,12 +241,15 @@ class ProbeTracker:
         model = self.reader.runtime.model
         return new_batch_norms(model, also_in_eval_mode=not self.history and not model.training)
 
+    def _has_new_probe(self) -> bool:
+        return self.history[-1].probe not in ("", self.reader.probe.fingerprint)
+
     def _take_up_history(self, snapshot: Snapshot) -> None:
         """Say which curves a resumed run changes, and give its first snapshot the maps that a checkpoint lacks."""
         state = self._state
         self.faults.note(changed_curves(state.history[-1], snapshot, state.settings, settings_of(self._parts.options)))
         first = state.history[0]
-        if (samples := self._parts.evaluator.samples) is not None:
+        if (samples := self._parts.evaluator.samples) is not None and first.probe in ("", snapshot.probe):
             maps = first.maps or reference_maps(state.cka.layers, samples)
             state.history[0] = replace(first, maps=maps, colours=snapshot.colours, class_names=snapshot.class_names)
 
@@ -270,7 +274,7 @@ class ProbeTracker:
             request = SnapshotRequest(
                 new_batch_norms=self.new_batch_norms(),
                 cka_references=state.cka.layers,
-                input_statistics=not state.history,
+                input_statistics=not state.history or self._has_new_probe(),
                 maps=True,
                 fields=fields,
             )

@@ -128,7 +128,7 @@ def cka_to_start(layer: LayerView) -> Tensor:
     *LIFTS,
     *(f"{name}_control" for name in CONTROLLED),
     needs=["labels"],
-    logged=[],
+    logged=[f"{name}_control" for name in CONTROLLED],  # Loggers get these quantities, which say little without them.
     axis_labels={"boundary_margin_lift": "margin / margin with permuted labels"},
     default=True,
 )

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from lightning_geom._errors import Note, is_out_of_memory, release_frames
+from lightning_geom._errors import Note, OtherCalls, ProbeError, is_out_of_memory, release_frames
 from lightning_geom.probing.batching import BatchingSearch
 from lightning_geom.probing.data import ProbeData
 from lightning_geom.probing.devices import release_memory
@@ -43,7 +43,7 @@ class ProbeReader:
     Args:
         needs: The memory that the caller needs for the rows and for its work on them.
         warn: Gets the warnings.
-        probe: The samples, if they have been drawn before.
+        probe: The samples, if they are drawn already.
 
     Attributes:
         points: What the rows are. None until the first `read`.
@@ -69,8 +69,10 @@ class ProbeReader:
         self._plan: Plan | None = None
         self.points: Points | None = None
         self.labels: LabelChoice | None = None
+        self._labelled_rows: list[int] | None = None  # None unless some samples are marked as unlabelled.
         self.score = Score("")
         self._most_samples = math.inf
+        self._calls_vary = False
 
     def __getstate__(self) -> dict[str, Any]:
         # A plan calls the model that it was made for, so a copy makes its own.
@@ -81,12 +83,18 @@ class ProbeReader:
         self.points = None
         self.labels = None
 
+    def _drop_outdated_plan(self) -> None:
+        if self._calls_vary and self.labels is not None:  # It has served a measurement.
+            self._use(None)
+
     def _make_plan(self) -> Plan:
         if self._plan is None:
             self.drawn_probe = self.drawn_probe or self.data.draw("even", None)
             search = BatchingSearch(self.runtime, self.data, self.options, self._needs, self._most_samples)
             self.drawn_probe, plan, notes = search.plan(self.drawn_probe)
             self._warn(notes)
+            self._calls_vary |= plan.caller.calls_vary
+            plan = replace(plan, caller=replace(plan.caller, calls_vary=self._calls_vary))
             self.drawn_probe.scatter(self.runtime.ranks, to_all=plan.uses_collectives)
             self._use(plan)
             return plan
@@ -107,11 +115,18 @@ class ProbeReader:
         return self.drawn_probe
 
     @property
+    def count(self) -> int:
+        """The number of rows that `read` has given. Samples that are marked as unlabelled have none."""
+        assert self.points is not None
+        return self.points.count if self._labelled_rows is None else len(self._labelled_rows)
+
+    @property
     def has_run_out_of_memory(self) -> bool:
         return self._most_samples < math.inf
 
     def for_inputs_of(self, data: ProbeData) -> "ProbeReader":
         """Return a reader of the network's inputs on other samples, which reads them as this one does."""
+        self._drop_outdated_plan()
         inputs = tuple(layer for layer in self.plan.layers if layer.is_input)
         plan = replace(self.plan, layers=inputs, pairs=None, first_weight_inputs=(), observations={})
         probe = data.draw("even", None)
@@ -165,6 +180,11 @@ class ProbeReader:
         if self.labels is None:
             self.labels = self._choose_labels(one_pass.label_columns)
             self._warn(self.labels.notes)
+            self._labelled_rows = self.labels.labelled_rows() if self.labels.unlabelled else None
+            self.labels = self.labels.of_labelled_rows() if self.labels.unlabelled else self.labels
+        if self._labelled_rows is not None:
+            for name, rows in captured.rows.items():
+                captured.rows[name] = rows[self._labelled_rows]
         if wanted.score:
             spec = plan.output
             self.score = (
@@ -212,13 +232,26 @@ class ProbeReader:
                 release_memory(self.runtime.device)
             raise
 
+    def _attempt_with_present_calls(self, work: Callable[[], T], free: Callable[[], None] | None) -> T:
+        """Run `work`, and once more with a new plan if the step does not call the network as it did in the trials."""
+        self._drop_outdated_plan()
+        try:
+            return self._attempt(work, free)
+        except ProbeError as error:
+            has_other_calls = isinstance(error, OtherCalls) or isinstance(error.__cause__, OtherCalls)
+            if self._calls_vary or not any(self.runtime.ranks.gather(has_other_calls)):
+                raise
+        self._calls_vary = True
+        self._use(None)
+        return self._attempt(work, free)
+
     def with_retry(self, work: Callable[[], T], free: Callable[[], None] | None = None) -> T:
         """Run `work`. If any rank runs out of memory, free everything on all, and run it again in smaller batches.
 
         `free` drops what the caller itself keeps on the device.
         """
         try:
-            return self._attempt(work, free)
+            return self._attempt_with_present_calls(work, free)
         except Exception as error:
             if not is_out_of_memory(error) or self.drawn_probe is None:
                 raise

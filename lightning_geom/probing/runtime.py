@@ -17,6 +17,7 @@ from lightning_geom.probing.ranks import sharding
 from lightning_geom.probing.ranks.group import Ranks
 from lightning_geom.probing.samples.batches import Batch, move_tensors, tensors
 from lightning_geom.probing.state.allocation import AllocationLimit
+from lightning_geom.probing.state.effects import withheld_files
 from lightning_geom.probing.state.guard import is_copied, overridden, undisturbed
 from lightning_geom.probing.state.randomness import reseed
 from lightning_geom.probing.state.saved import SavedState
@@ -25,6 +26,8 @@ from lightning_geom.probing.state.signals import deferred_signals
 from lightning_geom.probing.state.weights import Weights, copy_weights, scratch_weights
 
 T = TypeVar("T")
+
+TRIAL_SEED = "trial"
 
 
 class RunPass(Protocol):
@@ -41,6 +44,8 @@ class Caller:
         needs_grad: Whether it takes gradients itself.
         may_skip_root: Whether it may call inner modules that training reaches only through outer ones.
         on_host: The batch's tensors, by number, that it needs in host memory.
+        calls_vary: Whether its calls of the network depend on chance or on the step, as with an epsilon-greedy agent.
+            Every batch then gets the random draws of the trials, and each measurement a plan of its own.
     """
 
     run: Callable[[Any], Any]
@@ -50,6 +55,7 @@ class Caller:
     needs_grad: bool = False
     may_skip_root: bool = False
     on_host: frozenset[int] = frozenset()
+    calls_vary: bool = False
 
 
 class Runtime:
@@ -80,6 +86,15 @@ class Runtime:
             return sharding.compute_device(self._wrapper)
         first = next(chain(self.model.parameters(), self.model.buffers()), None)
         return torch.device("cpu") if first is None else first.device
+
+    @property
+    def own_packages(self) -> frozenset[str]:
+        """The packages that count as the user's code even if they are installed: those that hold the steps."""
+        return frozenset()
+
+    def held_by_steps(self) -> list[Any]:
+        """Return what the steps can change besides the model, and what is restored with it."""
+        return []
 
     def steps(self, split: str | None) -> list[Caller]:
         """Return the model's own ways to run a batch, the likeliest first for data of that `split`."""
@@ -209,16 +224,17 @@ class Runtime:
             self._share_buffers()
             dtypes = {p.dtype for p in self.model.parameters() if p.is_floating_point()}
             self._input_dtype = dtypes.pop() if len(dtypes) == 1 else None
-            state = SavedState(self.model.modules(), managed)
+            state = SavedState([*self.model.modules(), *self.held_by_steps()], managed, own_packages=self.own_packages)
             watching = Watching(may_screen=limit is None and not self.sharded)
 
             def run(stored: Batch, work: Callable[[Any], T], *seed: object) -> T:
-                reseed(self.device, *seed)
+                reseed(self.device, *([TRIAL_SEED] if caller.calls_vary else seed))
                 stays_on_host = bool(stored.on_host | caller.on_host)
                 batch = stored.load(share_host_memory=self.transfer_copies(stored) and not stays_on_host)
                 with state.restored() as journal, torch.set_grad_enabled(caller.needs_grad), watching.batch(journal):
                     journal.limit = limit
-                    batch = self._prepared(stored, caller, batch)
-                    return self._forward(lambda: work(batch))
+                    with withheld_files(self.own_packages):
+                        batch = self._prepared(stored, caller, batch)
+                        return self._forward(lambda: work(batch))
 
             yield run

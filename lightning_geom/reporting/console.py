@@ -4,31 +4,27 @@ import math
 import textwrap
 
 from lightning_geom._errors import counted
-from lightning_geom.findings.readings import layers
+from lightning_geom.findings.readings import on_latest_probe, value
 from lightning_geom.measurement.clock import Clock
-from lightning_geom.measurement.overview import overview
+from lightning_geom.measurement.overview import AT_THEIR_LARGEST, overview, overview_layer
 from lightning_geom.measurement.record import RunRecord
 from lightning_geom.reporting.locations import Location
 from lightning_geom.reporting.tables import grouped_checks, short_number
 
 _LINE_WIDTH = 110
-# The overview takes these from the worst layer, and the others from the features layer.
-_WORST_LAYER_QUANTITIES = ("dead_units", "outlier_ratio")
 
 
 def _overview_lines(record: RunRecord) -> list[str]:
-    """Return a heading, and a line with the first and the last value of each quantity of the overview."""
-    first = record.history[0]
+    """Return a heading, and a line with the first and the last value of each overview quantity, at one layer."""
+    first = on_latest_probe(record.history)[0]
     last = record.history[-1]
-    first_values = overview(first)
     lines = [f"Overview at step {first.step} > {last.step}, of {last.features_layer}"]
     for quantity, last_value in overview(last).items():
-        first_value = first_values.get(quantity, math.nan)
+        layer = overview_layer(last, quantity)
+        first_value = first.output.get(quantity, math.nan) if layer is None else value(first, layer, quantity)
         line = f"  {quantity:<23}{short_number(first_value):>9} > {short_number(last_value):<9}"
-        if quantity in _WORST_LAYER_QUANTITIES:
-            worst_layers = [layer for layer in layers(last) if last.scalars[layer].get(quantity) == last_value]
-            if worst_layers:
-                line += f"  at {worst_layers[0]}"
+        if quantity in AT_THEIR_LARGEST and not math.isnan(last_value):
+            line += f"  at {layer}"
         if quantity == "accuracy":
             line += f"  a constant guess gets {short_number(last.output['trivial_accuracy'])}"
         lines.append(line.rstrip())

@@ -1,22 +1,25 @@
 """One interface for local paths and fsspec URLs, with the few operations that a stored run needs."""
 
 import posixpath
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import fsspec
 
+from lightning_geom._credentials import public_url
+
 
 @dataclass(frozen=True)
 class RemotePath:
     """A URL such as `s3://bucket/run`, with the methods of `pathlib.Path` that this package uses."""
 
-    url: str
+    url: str = field(repr=False)
 
     def __str__(self) -> str:
-        return self.url
+        """Return the URL for messages and files, which is without its credentials."""
+        return public_url(self.url)
 
     def __truediv__(self, name: str) -> "RemotePath":
         return RemotePath(f"{self.url.rstrip('/')}/{name}")
@@ -95,6 +98,11 @@ def locate(path: str | PathLike[str] | RemotePath) -> Location:
     if isinstance(path, RemotePath):
         return path
     return Path(str(path).removeprefix("file://")).expanduser()
+
+
+def as_argument(folder: Location | None) -> Path | str | None:
+    """Return a folder in the form that users give and get: a `Path`, or the whole URL as a string."""
+    return folder.url if isinstance(folder, RemotePath) else folder
 
 
 def listing(folder: Location) -> list[Location]:

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 
@@ -31,14 +31,23 @@ def lock_or_move(wanted: str | PathLike[str] | Location, faults: Faults) -> Lock
     """Lock `wanted`, or another folder with a warning. It is this job's for as long as the result is held."""
     locked = lock_folder(locate(wanted))
     if locked.folder != locate(wanted):
-        faults.note([Note(f"Another job is writing to {wanted}, so this one writes to {locked.folder}")])
+        faults.note([Note(f"Another job is writing to {locate(wanted)}, so this one writes to {locked.folder}")])
     return locked
+
+
+def _without_samples(run: Run) -> Run:
+    """Return the run without its maps, which have a point and a label for each sample. Loggers upload what they get."""
+    history = [replace(snapshot, maps={}, colours=[], class_names={}) for snapshot in run.history]
+    return replace(run, history=history, probes={name: _without_samples(other) for name, other in run.probes.items()})
 
 
 @dataclass
 class Loggers:
+    """`adds_epoch` is for Lightning, which gives every logged row its epoch."""
+
     sinks: Sequence[Sink]
     keys: Keys
+    adds_epoch: bool = False
 
 
 class Outputs:
@@ -69,6 +78,7 @@ class Outputs:
         self._faults = faults
         self._sinks = () if loggers is None else loggers.sinks
         self._keys = Keys("default", []) if loggers is None else loggers.keys
+        self._adds_epoch = loggers is not None and loggers.adds_epoch
         self._drawn_at = -math.inf if draws_first else time.monotonic()
         self._timed_drawings = 0
         self.report: Location | None = None
@@ -104,20 +114,29 @@ class Outputs:
             with self._writing():
                 self._writer.write_copies(copies)
                 folder = self._writer.folder
-                return str(folder.absolute() if isinstance(folder, Path) else folder)
+                if isinstance(folder, Path):
+                    return str(folder.absolute())
+                return folder.url if folder.url == str(folder) else None  # Nor must it hold a password.
         return None
+
+    def discard_copies(self) -> None:
+        """Make room for the probe of another stream."""
+        if self._writer is not None:
+            with self._writing():
+                self._writer.set_copies_aside()
 
     def report_measurement(self, record: RunRecord, step: int, time_fraction: float) -> None:
         """Store and log the latest snapshot."""
         self.store(record)
         snapshot = record.history[-1]
+        epoch = {"epoch": snapshot.epoch} if self._adds_epoch else {}
         for sink in self._sinks:
             with self._logging(sink):
                 scalars = self._keys.for_loggers(snapshot, time_fraction)
                 if not self._keys.is_overview_only:
-                    sink.measurement(scalars | {"epoch": snapshot.epoch}, snapshot, step)
+                    sink.measurement(scalars | epoch, snapshot, step)
                 elif scalars:
-                    sink.measurement(scalars | {"epoch": snapshot.epoch}, Snapshot(), step)
+                    sink.measurement(scalars | epoch, Snapshot(), step)
 
     def report_findings(self, record: RunRecord, new: list[Finding], step: int = 0) -> None:
         """Store the findings, log the `new` ones, and redraw if that is due. Call once all probes are measured."""
@@ -144,19 +163,18 @@ class Outputs:
             with self._logging(sink):
                 sink.baseline(self._keys.logged_scalars(record.baseline, f"{sink.section}_random/"), step)
 
-    def _write_page(self, run: Run) -> str | None:
-        """Draw the report into the folder, and return its text."""
-        page = None
-        if self._writer is not None:
-            with self._writing():
-                run = with_scan(run, self._writer.folder)
+    def _page(self, run: Run) -> str | None:
         with self._faults.tolerating("Drawing the report"):
-            page = render_page([run])
-        if self._writer is not None and page is not None:
+            return render_page([run])
+        return None
+
+    def _write_page(self, run: Run, folder: Location) -> None:
+        with self._writing():
+            run = with_scan(run, folder)
+        if (page := self._page(run)) is not None:
             with self._writing():
-                replace_file(self._writer.folder / REPORT, page)
-                self.report = self._writer.folder / REPORT
-        return page
+                replace_file(folder / REPORT, page)
+                self.report = folder / REPORT
 
     def draw(self, record: RunRecord, step: int = 0, to_loggers: bool = True, force: bool = False) -> None:
         """Draw the report, and the loggers' figures and tables. With `force`, also if that was turned off."""
@@ -172,7 +190,9 @@ class Outputs:
                     sink.findings(run, step)
         if not (self._draws_report or force) or not (sinks or self._writer):
             return
-        page = self._write_page(run)
+        if self._writer is not None:
+            self._write_page(run, self._writer.folder)
+        page = self._page(_without_samples(run)) if any(sink.shows_pages for sink in sinks) else None
         figures = []
         if sinks and not self._keys.is_overview_only:
             with self._faults.tolerating("Drawing the figures"):

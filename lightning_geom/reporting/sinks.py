@@ -17,7 +17,7 @@ from lightning_geom.measurement.snapshot import Histogram, Snapshot
 from lightning_geom.reporting.drawings import Drawing
 from lightning_geom.reporting.pair_figures import BOUNDARY_ROWS, PAIR_ROWS, UNLABELLED_ROWS, first_middle_last
 from lightning_geom.reporting.stored import Run
-from lightning_geom.reporting.stored_audit import AuditSummary, ClosePair, Example, Hardest
+from lightning_geom.reporting.stored_audit import AuditSummary, ClosePair, Example, Hardest, SplitCounts
 from lightning_geom.reporting.tables import layer_table, layers_of, shown_quantities, subsample_history
 
 _MAX_CHART_STEPS = 100
@@ -48,6 +48,7 @@ class Sink:
     """
 
     draws = False  # Whether the logger can show figures. If none can, they are not drawn.
+    shows_pages = False
 
     def __init__(self, logger: Any, section: str) -> None:
         self.logger = logger
@@ -114,8 +115,11 @@ class Sink:
             step: The logger's step.
         """
 
-    def audit(self, summary: AuditSummary, step: int) -> None:
-        """Log the counts of an audit, and the top of its rankings."""
+    def audit_counts(self, splits: list[SplitCounts], step: int) -> None:
+        """Log how many samples of each split an audit has flagged."""
+
+    def audit_samples(self, summary: AuditSummary, step: int) -> None:
+        """Log the top of an audit's rankings, with pictures, texts and file names."""
 
 
 class ScalarsOnly(Sink):
@@ -177,6 +181,7 @@ class WandbSink(Sink):
     """
 
     draws = True
+    shows_pages = True
 
     def __init__(self, logger: Any, section: str, axis: str = "trainer/global_step") -> None:
         import wandb
@@ -290,9 +295,11 @@ class WandbSink(Sink):
         sides = self._sample_cells(pair.sample) | self._sample_cells(pair.other, "other_")
         return {"is_flagged": pair.is_flagged, "score": pair.score, **sides}
 
-    def audit(self, summary: AuditSummary, step: int) -> None:
+    def audit_counts(self, splits: list[SplitCounts], step: int) -> None:
+        self._log_audit_tables({"counts": [asdict(split) for split in splits]}, step)
+
+    def audit_samples(self, summary: AuditSummary, step: int) -> None:
         rows_by_table = {
-            "counts": [asdict(split) for split in summary.splits],
             "label_errors": [
                 {"probability": card.probability, "suggested_label": card.suggested, **self._sample_cells(card.sample)}
                 for card in summary.labels
@@ -304,6 +311,9 @@ class WandbSink(Sink):
             "duplicates": list(map(self._pair_cells, summary.duplicates)),
             "leaks": list(map(self._pair_cells, summary.leaks)),
         }
+        self._log_audit_tables(rows_by_table, step)
+
+    def _log_audit_tables(self, rows_by_table: dict[str, list[dict[str, Any]]], step: int) -> None:
         tables = {
             f"{self.section}_audit/{name}": self.wandb.Table(
                 columns=list(rows[0]), data=[list(row.values()) for row in rows]

@@ -9,7 +9,7 @@ from lightning_geom._errors import GeometryWarning
 from lightning_geom.measurement.snapshot import Snapshot
 from lightning_geom.reporting.locations import Location, RemotePath, listing, locate
 from lightning_geom.reporting.names import distinct_names
-from lightning_geom.reporting.stored import HYDRA, Run, load_run, reviewed, run_folder
+from lightning_geom.reporting.stored import HYDRA, UNSHARED_FOLDER, Run, load_run, reviewed, run_folder
 
 
 class Gathered(NamedTuple):
@@ -37,7 +37,8 @@ def _is_job(folder: Location) -> bool:
 
 def _jobs(given: Location) -> list[Location]:
     """Return the folder of one run, or those directly below a sweep's."""
-    jobs = [] if run_folder(given) else [entry for entry in listing(given) if _is_job(entry)]
+    entries = [*listing(given), *listing(given / UNSHARED_FOLDER)]  # The second are the trials of a search.
+    jobs = [] if run_folder(given) else [entry for entry in entries if _is_job(entry)]
     return sorted(jobs, key=lambda job: (len(job.name), job.name)) or [given]
 
 

@@ -1,6 +1,7 @@
 """Reading a stored run. `docs/outputs.md` describes the format."""
 
 import json
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 
 import yaml
 
+from lightning_geom._credentials import public_settings
 from lightning_geom.findings.finding import Evidence, Finding
 from lightning_geom.findings.review import check_statuses, review
 from lightning_geom.measurement.encoding import FORMAT_VERSION, decode, decode_findings, decode_maps
@@ -28,6 +30,9 @@ T = TypeVar("T")
 REPORT = "report.html"
 PROBES = "probes"
 HYDRA = ".hydra"
+# Hugging Face's `push_to_hub` uploads all of `output_dir` but what begins with an underscore.
+UNSHARED_FOLDER = "_geometry"
+_FOLDERS = (UNSHARED_FOLDER, "geometry")
 FINDINGS, MAPS, TRAINING = "findings.json", "maps.json", "training.json"
 AUDIT, SAMPLES = "audit.json", "samples.csv"
 SCAN_FILES = ("boundary_points.csv", "hardest.json", AUDIT, SAMPLES)
@@ -154,9 +159,15 @@ def _read_findings(run: Run, content: dict[str, Any]) -> None:
     run.status = str(content.get("status", ""))
 
 
+def _public_setting(key: str, text: str) -> str:
+    """Return a stored setting without its credential. A stored run may hold one, and reports are passed around."""
+    is_plain = re.fullmatch(r"None|True|False|[-+\d.e, \[\]]*", text) is not None
+    return text if is_plain else str(public_settings(text, tuple(key.split("."))))
+
+
 def _read_heading(run: Run, content: dict[str, Any]) -> None:
     run.name = str(content["name"])
-    run.settings = {str(key): str(text) for key, text in content.get("settings", {}).items()}
+    run.settings = {str(key): _public_setting(str(key), str(text)) for key, text in content.get("settings", {}).items()}
 
 
 def _hydra_settings(job: Location) -> dict[str, str]:
@@ -178,11 +189,11 @@ def holds_curves(folder: Location) -> bool:
 
 
 def run_folder(given: Location) -> Location | None:
-    return next((folder for folder in (given, given / "geometry") if _holds_run(folder)), None)
+    return next((folder for folder in (given, *(given / name for name in _FOLDERS)) if _holds_run(folder)), None)
 
 
 def load_run(path: str | PathLike[str] | RemotePath) -> Run:
-    """Read a callback's `dirpath`, or the folder that holds it as `geometry/`.
+    """Read a callback's `dirpath`, or the folder that holds it as `geometry/` or `_geometry/`.
 
     Args:
         path: A local path or an fsspec URL.
@@ -198,7 +209,7 @@ def load_run(path: str | PathLike[str] | RemotePath) -> Run:
     if folder is None:
         raise ValueError(f"{given} holds no stored run. Give the `geometry` folder, the one with run.json in it.")
     place = folder.resolve() if isinstance(folder, Path) else folder
-    run = with_scan(Run(place.parent.name if place.name == "geometry" else place.name, folder=str(place)), folder)
+    run = with_scan(Run(place.parent.name if place.name in _FOLDERS else place.name, folder=str(place)), folder)
     if (folder / "run.json").exists():
         read_json(folder / "run.json", partial(_read_heading, run))
     if place.name == "geometry":

@@ -49,7 +49,7 @@ def _scalar_rows(snapshots: list[Snapshot]) -> Iterator[tuple[Any, ...]]:
             yield from ((snapshot.step, snapshot.epoch, layer, name, value) for name, value in values.items())
 
 
-def read_copies(run_id: str, folders: list[str]) -> list[Batch]:
+def read_copies(run_id: str, folders: list[Location | str | None]) -> list[Batch]:
     """Return the batches that this run copied from training, from the first folder that has them, or else none."""
     for folder in map(locate, filter(None, folders)):
         with suppress(Exception):  # Without them the probe is copied anew, and that is reported.
@@ -141,6 +141,9 @@ class RunWriter:
         if run.baseline is not None and not all(file.exists() for file in baseline_files):
             write_json(self.folder / "baseline.json", encode(run.baseline))
             replace_file(self.folder / "baseline.csv", csv_text([_COLUMNS, *_scalar_rows([run.baseline])]))
+
+    def set_copies_aside(self) -> None:
+        set_aside(self.folder, [_COPIES])
 
     def write_copies(self, batches: list[Batch]) -> None:
         if self._written is not None and not (self.folder / _COPIES).exists():

@@ -50,7 +50,9 @@ EXPECTED = {
     "video, frames folded by sample": chosen("net.{2,5,6} head.1", classes(1)),
     "video, frames folded by time": chosen("net.{2,5,6} rnn head.input", classes(1)),
     "MoCo": chosen(
-        "net.conv1.{2,5} net.act1 net.maxpool net.layer{1,2,3,4}.0{.act1,} net.global_pool projector{.1,}", classes(1)
+        "net.conv1.{2,5} net.act1 net.maxpool net.layer{1,2,3,4}.0{.act1,} net.global_pool projector{.1,}",
+        classes(1),
+        features="net.global_pool",
     ),
     "ViT distilled from a convnet": chosen(
         "net.vit.layers.{0,1}{.mlp.activation_fn,} net.classifier.input", classes(1)
@@ -64,7 +66,9 @@ EXPECTED = {
     ),
     "T5 translation": chosen("net.encoder.block.{0,1}{.layer.0,.layer.1.DenseReluDense.act,} net.encoder", NONE),
     "Whisper encoder": chosen(
-        "net.encoder.layers.{0,1}{.activation_fn,} net.encoder net.projector net.classifier.input", classes("labels")
+        "net.encoder.conv{1,2}.activation net.encoder.layers.{0,1}{.activation_fn,} net.encoder "
+        "net.projector net.classifier.input",
+        classes("labels"),
     ),
     "LSTM that sorts by length": chosen("net head.1", classes(2)),
     "unpacked GRU with lengths": chosen("project.1 net head.input", classes(2)),
@@ -73,8 +77,7 @@ EXPECTED = {
     "unrolled LSTM cell": chosen("net net-{2,3,4,5,6,7} head.1", classes(1)),
     # Point clouds, tables, retrieval and control
     "PointNet": chosen("align.{0.2,1} net.{0,1}.2 head.{1,3}", classes(1)),
-    # Doubtful: the code itself is not shown, so the features are the decoder's last layer, as they were released.
-    "VAE": chosen("net.{1,3} decoder.{1,3}", classes(1)),
+    "VAE": chosen("net.{1,3} mean decoder.{1,3}", classes(1), features="mean"),
     "mixture of experts": chosen("net.{1,2,3,4}", classes(1)),
     # Doubtful: the embedding that the loss module's class weights read is not shown.
     "ArcFace": chosen("net.1", classes(1)),
@@ -87,16 +90,12 @@ EXPECTED = {
     # Published architectures
     "DenseNet with checkpointing": chosen(
         "net.features.{relu0,pool0} net.features.denseblock1.denselayer{1,2}{.relu1,.relu2,} "
-        "net.features.transition1.pool net.features.denseblock2.denselayer{1,2}{.relu1,.relu2,} net.classifier.input",
+        "net.features.transition1.{relu,pool} net.features.denseblock2.denselayer{1.relu1,1.relu2,1,2.relu2,2} "
+        "net.features.activation net.classifier.input",
         classes(1),
     ),
     # Doubtful: single branches are shown, and the outputs of the blocks `net.1` and `top.1` are not.
-    "Inception with an auxiliary head": chosen(
-        "net.0.conv net.1.branch{1.conv,2.0.conv,2.1.conv,3.1.conv,4.0,4.1.conv} "
-        "top.0 top.1.branch{1.conv,2.0.conv,2.1.conv,3.0.conv,4.0,4.1.conv} top.2 fc",
-        classes(1),
-        features="top.2",
-    ),
+    "Inception with an auxiliary head": chosen("net.0 {net,top}.1.branch{1,2.0,2.1,3.0,3.1,4.0,4.1} top.2", classes(1)),
     "MLP-Mixer with CutMix": chosen("net.blocks.{0,1}{.mlp_tokens.act,.mlp_channels.act,} net.head_drop", classes(1)),
     "R(2+1)D on two clips": chosen("net.2 net.{3,4}{.conv1.0.2,.conv1.2,.conv2.0.2,} net.5", classes("label")),
     "ALBERT masked language model": chosen(
@@ -106,31 +105,36 @@ EXPECTED = {
         NONE,
         features="net.albert.encoder.albert_layer_groups.0-3",
     ),
-    "Mamba, left padding": chosen("net.backbone.layers.{0,1} net.backbone", NONE),
-    "DeBERTa question answering": chosen("net.deberta.encoder.layer.{0,1}{.intermediate.intermediate_act_fn,}", NONE),
-    # Doubtful: as for the VAE.
-    "masked autoencoder": chosen(
-        "net.{vit.layers.0,vit.layers.1,decoder.decoder_layers.0}{.mlp.activation_fn,} net.decoder.decoder_norm",
+    "Mamba, left padding": chosen(
+        "net.backbone.layers.{0,1}{.mixer.in_proj.activation,.mixer.x_proj.activation,.mixer.x_proj.activation-2,} "
+        "net.backbone",
         NONE,
+    ),
+    "DeBERTa question answering": chosen("net.deberta.encoder.layer.{0,1}{.intermediate.intermediate_act_fn,}", NONE),
+    "masked autoencoder": chosen(
+        "net.vit.layers.{0,1}{.mlp.activation_fn,} net.vit net.decoder.decoder_layers.0{.mlp.activation_fn,} "
+        "net.decoder.decoder_norm",
+        NONE,
+        features="net.vit",
     ),
     "PatchTST with missing readings": chosen(
         "net.model.encoder.positional_encoder net.model.encoder.layers.{0,1}{.ff.1,} net.head.dropout",
         "batch['future_values'], 15 numbers to predict",
     ),
-    "GIN with a virtual node": chosen("net.0{.nn.2,} update.2 net.1{.nn.2,} head.input", classes("y")),
+    "GIN with a virtual node": chosen("net.0{.nn.2,,.activation} update.2 net.1{.nn.2,} head.input", classes("y")),
     # Doubtful: the embedding whose distances are trained is not shown.
     "mined triplets": chosen("net.{2,5,6} embedder.{1,3}", classes(1)),
     # Handwritten methods
-    # Doubtful: the code is not shown, before or after the quantiser.
-    # Doubtful: as for the VAE.
-    "VQ-VAE": chosen("net.1 decoder.1", classes(1)),
-    "normalising flow": chosen("net.{0,1,2}{.coupling.1,.coupling.3,}", NONE),
+    "VQ-VAE": chosen("net.1 quantiser decoder.1", classes(1), features="quantiser"),
+    "normalising flow": chosen(
+        "net.{0,1,2}{.coupling.1,.coupling.3,.coupling.activation,.coupling.activation-2,}", NONE
+    ),
     "neural ODE": chosen("net.1 field.1 field.1-{2,3,4,5,6,7,8,9,10,11,12} head.input", classes(1)),
     "set transformer": chosen("{gather,spread,pool}{.feed.1,}", classes(2)),
     "FiLM": chosen("input-2 gru net.1 act act-2 head.0 head.2.{1,3}", classes(2)),
-    "time-first nn.Transformer": chosen("net.encoder.layers.{0,1} net.encoder", NONE),
+    "time-first nn.Transformer": chosen("net.encoder.layers.{0,1}{.linear1.activation,} net.encoder", NONE),
     # Doubtful: the features lie in the head for age, though all heads read `net.6` and the labels are poses.
     "multi-task heads": chosen("net.{2,5,6} heads.{smiling,pose,age}.{1,3}", "`label_fn`, 3 classes"),
     "early exits": chosen("net.0.1", classes(1)),
-    "SIREN with an eikonal loss": chosen("net.{0,1,2}", NONE, features="net.1"),
+    "SIREN with an eikonal loss": chosen("net.{0,1}", NONE),
 }

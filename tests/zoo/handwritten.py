@@ -265,7 +265,9 @@ def sphere():
 
 SETUPS = {
     "VQ-VAE": setup(VQVAE, images(), Truth(pool=lambda x, _: x.reshape(BATCH, -1))),
-    "normalising flow": setup(Flow, lambda: (noise(8),), Truth(input="output.input")),
+    "normalising flow": setup(
+        Flow, lambda: (noise(8),), Truth(input="output.input", activation=lambda x: x.chunk(2, 1)[0].tanh())
+    ),
     "neural ODE": setup(NeuralODE, table, Truth()),
     "set transformer": setup(SetTransformer, recordings, Truth(pool=by_members, labels=lambda b: b[2]), padded_sets),
     "FiLM": setup(FiLM, lambda: (noise(3, 16, 16), pad_sequence(sentences(), True), LABELS), FILM_TRUTH),

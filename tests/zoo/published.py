@@ -1,6 +1,7 @@
 """Published architectures, built from the parts that their libraries offer."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 import transformers
@@ -119,6 +120,23 @@ def left_padded(rows):
     return batch | {"labels": pad_sequence(rows, batch_first=True, padding_value=-100, padding_side="left")}
 
 
+def inside_mixers():
+    """The rows of Mamba's three functional activations: of its convolution, of its step size and of its gate."""
+
+    def rows(mixer, number, seen, batch):
+        step = seen.model.get_submodule(mixer).dt_proj
+        hidden = (
+            seen[f"{mixer}.x_proj.input"],
+            F.softplus(F.linear(seen[f"{mixer}.x_proj"][..., : step.in_features], step.weight, step.bias)).detach(),
+            F.silu(seen[f"{mixer}.in_proj"].chunk(2, -1)[1]),
+        )
+        return by_attention_mask(hidden[number], batch)
+
+    names = ("in_proj.activation", "x_proj.activation", "x_proj.activation-2")
+    mixers = [f"net.backbone.layers.{block}.mixer" for block in (0, 1)]
+    return {f"{mixer}.{name}": partial(rows, mixer, number) for mixer in mixers for number, name in enumerate(names)}
+
+
 def time_on_either_axis(x, batch):
     return by_attention_mask(x if x.shape[1] == batch["input_ids"].shape[1] else x.transpose(1, 2), batch)
 
@@ -229,7 +247,7 @@ SETUPS = {
         albert, sentences, text_truth("net.albert.embeddings.word_embeddings"), for_masked_words
     ),
     "Mamba, left padding": setup(
-        mamba, sentences, Truth(pool=time_on_either_axis, input="net.backbone.embeddings"), left_padded
+        mamba, sentences, Truth(inside_mixers(), time_on_either_axis, "net.backbone.embeddings"), left_padded
     ),
     "DeBERTa question answering": setup(
         deberta, sentences, text_truth("net.deberta.embeddings.word_embeddings"), for_answers

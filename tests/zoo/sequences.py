@@ -265,7 +265,7 @@ SETUPS = {
         gpt2_with_lora, classified, text_truth("net.base_model.model.transformer.wte"), for_classifier("left")
     ),
     "T5 translation": setup(t5, translations, T5_TRUTH, for_translation),
-    "Whisper encoder": setup(whisper, spectrograms, Truth(labels=lambda batch: batch["labels"])),
+    "Whisper encoder": setup(whisper, spectrograms, Truth(labels=lambda batch: batch["labels"], activation=F.gelu)),
     "LSTM that sorts by length": setup(SortedLSTM, classified, SORTED_TRUTH, with_lengths),
     "unpacked GRU with lengths": setup(
         UnpackedGRU,

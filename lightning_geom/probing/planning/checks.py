@@ -16,7 +16,7 @@ def check_rows(runner: TrialRunner, trials: Trials, layers: Sequence[LayerSpec],
     if unsteady := [layer.name for layer in layers if trials.response(layer.place).is_unsteady]:
         text = (
             f"The same batch gives other rows at {listed(unsteady)} each time, so the pass changes state that "
-            "cannot be restored, such as a global variable. Measuring then changes your training too. Keep that "
+            "cannot be restored, such as a library's global. Measuring then changes your training too. Keep that "
             "state in a plain attribute of the module, or pass a `forward_fn` that leaves it alone"
         )
         return [Note(text, is_fault=True)]

@@ -10,8 +10,6 @@ from lightning_geom.probing.reading.hooks import forward_parameters
 from lightning_geom.probing.runtime import Caller
 from lightning_geom.probing.samples.batches import LABEL_NAMES, fields, label_columns, main_field, primary, tensors
 
-_TOKENIZER_KEYS = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "pixel_values", "input_values")
-
 
 def _by_names(model: nn.Module, names: list[str]) -> Caller:
     def call(batch: Any) -> None:
@@ -43,12 +41,18 @@ def _callers(model: nn.Module, batch: Any) -> Iterator[Caller]:
         yield whole
 
     labels = set(label_columns(batch)) | set(LABEL_NAMES)
-    matched = [name for name in named if name in parts and (name not in labels or name in required)]
-    if matched and set(required) <= set(matched):
-        yield _by_names(model, matched)
-    elif not required and any(p.kind is p.VAR_KEYWORD for p in parameters):
-        if known := [key for key in _TOKENIZER_KEYS if key in parts]:
-            yield _by_names(model, known)
+    given = [name for name in parts if isinstance(name, str) and (name not in labels or name in required)]
+    matched = [name for name in named if name in given]
+    choices = [matched]
+    if any(p.kind is p.VAR_KEYWORD for p in parameters):
+        # A wrapper, such as PEFT's, passes further inputs on. If one is refused, those that some part names still go.
+        of_parts = {p.name for module in model.modules() for p in forward_parameters(module)}
+        further = [name for name in given if name not in named]
+        choices = [[*matched, *further], [*matched, *(name for name in further if name in of_parts)], matched]
+    # Some models need the labels, as T5 does for its decoder.
+    choices.append([*choices[0], *(name for name in named if name in parts and name not in matched)])
+    if choices[0] and set(required) <= set(matched):
+        yield from (_by_names(model, names) for names in choices if names)
 
     main = main_field(primary(batch))
     main_keys = [key for key, value in parts.items() if value is main][:1]

@@ -1,4 +1,4 @@
-"""Finding a network's features: what its head reads, or an autoencoder's code."""
+"""Finding a network's features: what its head or its projection head reads, or an autoencoder's code."""
 
 import math
 import re
@@ -9,8 +9,13 @@ from torch import nn
 from lightning_geom.probing.planning.trace import Call, Trace
 from lightning_geom.probing.planning.trials import Trials
 from lightning_geom.probing.reading.hooks import Place
+from lightning_geom.probing.reading.score import USED_FRACTION
 
 LINEAR_LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
+EMBEDDING = re.compile(r"(^|[._])(enc|encoder|backbone|projector|projection_head|mu)$")
+
+_BACKBONE = re.compile(r"(^|[._])(enc|encoder|backbone)$")
+_PROJECTOR = re.compile(r"(projector|proj(ection)?_head)$")
 
 
 class Features(NamedTuple):
@@ -27,18 +32,69 @@ def decoder_start(calls: list[Call]) -> int | None:
     return min((start for start in starts if ends and start > min(ends)), default=None)
 
 
-def _head_input(trials: Trials, calls: list[Call], chosen: list[Call]) -> Place:
-    """Return where to read what the last weighted layer gets. If there is no head, that is the last chosen layer."""
-    last_chosen = chosen[-1].output_place
-    weighted = [call for call in calls if isinstance(trials.modules[call.module], LINEAR_LAYERS)]
-    if not weighted or (head := weighted[-1]).input is None or any(map(head.is_inside, chosen)):
-        return last_chosen
+def _weighted(trials: Trials, calls: list[Call]) -> list[Call]:
+    return [call for call in calls if isinstance(trials.modules[call.module], LINEAR_LAYERS)]
+
+
+def _input_of(trials: Trials, head: Call, calls: list[Call], chosen: list[Call]) -> Place | None:
+    """Return where to read what `head` gets: at a chosen layer if possible. None if it is the network's first layer."""
+    if head.input is None:
+        return None
     earlier = [call for call in [*reversed(chosen), *reversed(calls)] if call.finished < head.started]
     for call in earlier:
         if call.output is not None and call.output.identity == head.input.identity:
             return call.output_place
     given = Place(head.id, "input")
-    return given if earlier and trials.rows(given).layout else last_chosen
+    return given if earlier and trials.rows(given).layout else None
+
+
+def _gives_predictions(trials: Trials, head: Call, label_width: int) -> bool:
+    """Return whether a loss compares the output of `head` with labels, or, with no loss, whether it fits them."""
+    assert head.output is not None
+    trace, lineage = trials.trace, head.output.lineage
+    if trace.observed.has_loss:
+        return any(each.output.depth == lineage.depth for each in trace.inspection.comparisons)
+    return label_width >= USED_FRACTION * (lineage.width or math.inf)
+
+
+def _head_input(trials: Trials, calls: list[Call], chosen: list[Call], label_width: int) -> Place:
+    """Return where to read what the last weighted layer gets. If there is no head, that is the last chosen layer."""
+    last_chosen = chosen[-1].output_place
+    if not (weighted := _weighted(trials, calls)):
+        return last_chosen
+    head = weighted[-1]
+    around = [call for call in chosen if head.is_inside(call)]
+    # A name such as `backbone` does not make an embedding of the logits.
+    holds_head = all(EMBEDDING.search(call.module) for call in around) and _gives_predictions(trials, head, label_width)
+    if around and not holds_head:
+        return last_chosen
+    return _input_of(trials, head, calls, chosen) or last_chosen
+
+
+def _parts(trials: Trials, calls: list[Call]) -> list[Call]:
+    """Return the largest parts with weights that the network is a chain of."""
+    if not (weighted := _weighted(trials, calls)):
+        return []
+    holding = [call for call in calls if any(each is call or each.is_inside(call) for each in weighted)]
+    partial = [call for call in holding if not all(each.is_inside(call) for each in weighted)]
+    return [call for call in partial if not any(map(call.is_inside, partial))]
+
+
+def _projection_head(trials: Trials, calls: list[Call]) -> Call | None:
+    """Return the perceptron at the end of a self-supervised network, which is thrown away after training.
+
+    It is named so, or the step runs several views through it. A predictor or prototypes may follow it.
+    """
+    parts, weighted = _parts(trials, calls), _weighted(trials, calls)
+    has_views = trials.path.views > 1 or any(call.output and call.output.lineage.joins_views for call in parts)
+    found = None
+    for part in reversed(parts[1:]):
+        layers = [call for call in weighted if call is part or call.is_inside(part)]
+        if _BACKBONE.search(part.module) or any(call.output and len(call.output.shape) != 2 for call in layers):
+            break
+        if _PROJECTOR.search(part.module) or (has_views and len(layers) > 1):
+            found = part
+    return found
 
 
 def _fields_of_network(trace: Trace) -> set[int]:
@@ -59,19 +115,27 @@ def _predicts_label_of_sample(trace: Trace) -> bool:
 
 
 def _bottleneck(trials: Trials, calls: list[Call], chosen: list[Call]) -> Place | None:
-    """Return the chosen layer that gives the narrowest hidden tensor which some weights get, if there is one."""
-    weighted = [call for call in calls if isinstance(trials.modules[call.module], LINEAR_LAYERS)]
-    hidden = [call.input for call in weighted if call.input and call.input.lineage.depth]
+    """Return where to read the narrowest hidden tensor that some weights get. Of a sampled code, that is its mean."""
+    hidden = [(call, call.input) for call in _weighted(trials, calls) if call.input and call.input.lineage.depth]
     if not hidden:
         return None
-    narrowest = min(reversed(hidden), key=lambda value: math.prod(value.shape))
-    giving = [call for call in chosen if call.output and call.output.identity == narrowest.identity]
-    return giving[-1].output_place if giving else None
+    reader, code = min(reversed(hidden), key=lambda pair: math.prod(pair[1].shape))
+    place = _input_of(trials, reader, calls, chosen)
+    if place is None or not trials.is_random(place):
+        return place
+    alike = [call.output_place for call in calls if call.output and call.output.shape == code.shape]
+    steady = [each for each in alike if not trials.is_random(each) and trials.trace.time_of(each) < reader.started]
+    # A mean is computed before its variance, and its name may tell too.
+    means = [each for each in steady if trials.value(each).lineage.depth == code.lineage.depth]
+    return next((each for each in means if EMBEDDING.search(each.call.module)), means[0] if means else place)
 
 
-def find_features(trials: Trials, calls: list[Call], chosen: list[Call]) -> Features:
-    """Return the features of the network that `calls` make up, of which the `chosen` ones are measured."""
-    head_input = _head_input(trials, calls, chosen)
+def find_features(trials: Trials, calls: list[Call], chosen: list[Call], label_width: int) -> Features:
+    """Return the features of the network that `calls` make up, of which the `chosen` ones are measured.
+
+    `label_width` is the number of outputs that the probe's labels call for.
+    """
+    head_input = _head_input(trials, calls, chosen, label_width)
     decoder = decoder_start(calls)
     before_decoder = [call for call in chosen if decoder is not None and call.finished < decoder]
     by_name = before_decoder[-1].output_place if before_decoder else head_input
@@ -79,4 +143,7 @@ def find_features(trials: Trials, calls: list[Call], chosen: list[Call]) -> Feat
         return Features(head_input, by_name)
     if _reconstructs_input(trials.trace):
         return Features(_bottleneck(trials, calls, chosen) or by_name, by_name)
+    projector = _projection_head(trials, calls)
+    if projector is not None and not _gives_predictions(trials, _weighted(trials, calls)[-1], label_width):
+        return Features(_input_of(trials, projector, calls, chosen) or by_name, by_name)
     return Features(by_name, by_name)

@@ -52,6 +52,7 @@ def find_label_use(trials: Trials, layers: Sequence[LayerSpec], paddings: list[P
         has_own_tower = any(layer.is_input and trials.value(layer.place).lineage.fields == {number} for layer in layers)
         if is_feature or has_own_tower:
             use.as_inputs.add(key)
-    if not observed.has_loss:
-        use.head_width = trials.value(trials.places[-1]).lineage.width
+    use.ignored = set(observed.ignored_labels)
+    use.outputs = trials.value(trials.places[-1]).lineage.width
+    use.has_loss = observed.has_loss
     return use

@@ -148,6 +148,12 @@ def differs(before: Tensor, after: Tensor | None, dtype: torch.dtype) -> bool:
     return bool((after - before).norm() > tolerance * before.norm())
 
 
+def makes_other_calls(first: Summaries, second: Summaries) -> bool:
+    """Return whether two passes part at a tensor of another length, as when one runs the network on something else."""
+    parting = next((place for place in first if differs(first[place], second.get(place), torch.float32)), None)
+    return parting is not None and parting in second and len(first[parting]) != len(second[parting])
+
+
 def _response(summary: Tensor, reseeded: Tensor | None, changed: dict[int, Tensor], dtype: torch.dtype) -> Response:
     response = Response(is_random=differs(summary, reseeded, dtype))
     rounding = 0.0

@@ -200,7 +200,7 @@ class _Planner:
         runner, options, trials = self.runner, self.options, self.trials
         has_stand_in = bool(self.notes)  # So far, the only warning is that another call stands in for the step.
         in_decoder = _decoder_sequences(trials, self._paddings)
-        automatic = select_layers(trials, unwanted=in_decoder)
+        automatic = select_layers(trials, in_decoder, runner.probe.label_width)
         places = self._places(automatic, with_extra_blocks)
         if options.layers is None:
             self.notes += messages.omission_notes(trials, automatic)
@@ -228,8 +228,9 @@ class _Planner:
             if isinstance(output, OutputSpec):
                 observations["output"] = {"layer": output.layer}
         plan = Plan(
-            caller=trials.caller,
+            caller=replace(trials.caller, calls_vary=any(map(trials.follows_side_call, places))),
             layers=tuple(layers),
+            stand_ins={name: module for name, module in trials.modules.items() if name not in runner.modules},
             features=features,
             mask_fn=options.mask_fn,
             label_use=label_use,

@@ -1,16 +1,17 @@
 """`TrialRunner`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_geom._errors import ProbeError, describe, is_out_of_memory
 from lightning_geom.probing.planning import loss_experiments, perturbation, teachers
+from lightning_geom.probing.planning.activations import stand_ins
 from lightning_geom.probing.planning.convention import forward_callers
 from lightning_geom.probing.planning.inspector import Ownership
 from lightning_geom.probing.planning.trace import Response, Trace
@@ -22,13 +23,12 @@ from lightning_geom.probing.reading.masks import MaskFn
 from lightning_geom.probing.reading.names import layer_modules
 from lightning_geom.probing.reading.taps import Operation
 from lightning_geom.probing.reading.tokens import Grid
-from lightning_geom.probing.runtime import Caller, RunPass, Runtime
+from lightning_geom.probing.runtime import TRIAL_SEED, Caller, RunPass, Runtime
 from lightning_geom.probing.samples.batches import Batch, host_copy, map_tensors, select
 from lightning_geom.probing.samples.probe import Probe
 from lightning_geom.probing.state.allocation import AllocationLimit
 from lightning_geom.probing.state.unrestorable import ChangeWatcher, unrestorable_attributes
 
-_SEED = "trial"
 # A row depends on its padding if other padding moves it by this fraction of the spread between samples.
 _NOTICEABLE = 0.05
 
@@ -68,21 +68,31 @@ class TrialRunner:
     def forward_callers(self) -> list[Caller]:
         """Return the conventional ways to hand a batch to `forward`, once the transfer hooks have run on it."""
         with self._passes(Caller(self._runtime.model, "forward")) as run:
-            return run(self.probe.trials[0], partial(forward_callers, self._runtime.model), _SEED)
+            return run(self.probe.trials[0], partial(forward_callers, self._runtime.model), TRIAL_SEED)
 
     def host_choices(self) -> list[frozenset[int]]:
         return self._runtime.host_choices(self.probe.trials[0])
 
     def _trace(
-        self, run: RunPass, caller: Caller, batch: Batch, runs_to_the_end: bool, after: Callable[[], None] | None = None
+        self,
+        run: RunPass,
+        caller: Caller,
+        batch: Batch,
+        runs_to_the_end: bool,
+        modules: dict[str, nn.Module] | None = None,
+        after: Callable[[], None] | None = None,
     ) -> Trace:
-        """Trace one batch on all ranks, and return the first rank's trace. `after` runs before state is restored."""
+        """Trace one batch on all ranks, and return the first rank's trace. `after` runs before state is restored.
+
+        `modules` include the stand-ins for activations that are written as functions. Without them, it looks for those.
+        """
         tracers: list[Tracer] = []
         model = self._runtime.model
         ownership = None if self.is_sharded else Ownership(model, self.modules, self._runtime.optimised_parameters())
 
         def work(data: Any) -> None:
-            tracers.append(Tracer(model, caller, batch.count, runs_to_the_end, self._limit, ownership))
+            watched = modules or self.modules
+            tracers.append(Tracer(watched, caller, batch.count, runs_to_the_end, self._limit, ownership, not modules))
             try:
                 tracers[0].run(data)
             finally:
@@ -92,7 +102,7 @@ class TrialRunner:
         failure = None
         try:
             with self._ranks.together():
-                run(batch, work, _SEED)
+                run(batch, work, TRIAL_SEED)
         except Exception as error:
             is_tolerable = bool(tracers) and tracers[0].is_between_modules and not is_out_of_memory(error)
             if not all(self._ranks.gather(is_tolerable)):
@@ -100,28 +110,32 @@ class TrialRunner:
             failure = describe(error).splitlines()[0]
         return self._ranks.broadcast(tracers[0].trace(failure))
 
-    def _responses(self, run: RunPass, caller: Caller, batch: Batch, traces: list[Trace]) -> dict[Place, Response]:
+    def _responses(
+        self, run: RunPass, caller: Caller, modules: Mapping[str, nn.Module], batch: Batch, traces: list[Trace]
+    ) -> dict[Place, Response]:
         """Return how each tensor of the last trace, which is that of `batch`, responds to changes."""
         trace = traces[-1]
-        summarise = partial(perturbation.summarise, self.modules, caller, trace)
+        summarise = partial(perturbation.summarise, modules, caller, trace)
 
         def with_change(sample: int, data: Any) -> perturbation.Summaries:
             perturbation.change_sample(data, traces, sample)
             return summarise(data)
 
-        base = run(batch, summarise, _SEED)
+        base = run(batch, summarise, TRIAL_SEED)
         reseeded = run(batch, summarise, "another seed")
+        if perturbation.makes_other_calls(base, reseeded):  # Then the two show different things.
+            reseeded = base
         changed = {}
         for sample in sorted({0, batch.count // 2, batch.count - 1}):
             try:
                 with self._ranks.together():
-                    changed[sample] = run(batch, partial(with_change, sample), _SEED)
+                    changed[sample] = run(batch, partial(with_change, sample), TRIAL_SEED)
             except Exception as error:  # The model may reject the changed sample, which only leaves less evidence.
                 if is_out_of_memory(error):
                     raise
         responses = self._ranks.broadcast(perturbation.compare(trace, base, reseeded, changed))
         if any(response.is_random for response in responses.values()):
-            repeated = perturbation.compare(trace, base, run(batch, summarise, _SEED), {})
+            repeated = perturbation.compare(trace, base, run(batch, summarise, TRIAL_SEED), {})
             for place, response in self._ranks.broadcast(repeated).items():
                 responses[place].is_unsteady = response.is_random
         return responses
@@ -134,7 +148,7 @@ class TrialRunner:
             return set()
         with suppress(Exception):  # Training may need other batches than the probe has.
             with self._passes(training[0]) as run:
-                trace = self._trace(run, training[0], self.probe.trials[0], runs_to_the_end=False)
+                trace = self._trace(run, training[0], self.probe.trials[0], False, self.modules)
             idle = (
                 teachers.idle_twins(trace, self.modules) if trace.failure is None or trace.observed.has_loss else set()
             )
@@ -145,23 +159,27 @@ class TrialRunner:
         """Trace `caller` on each trial batch, and then change the samples of the largest."""
         batches = sorted(self.probe.planning_batches, key=lambda batch: batch.count)
         with self._passes(caller) as run:
-            traces = [self._trace(run, caller, batch, runs_to_the_end) for batch in batches]
+            traces = [self._trace(run, caller, batches[0], runs_to_the_end)]
+            modules = self.modules | stand_ins(traces[0].activations, self.modules)
+            if traces[0].activations:
+                traces = []
+            traces += [self._trace(run, caller, batch, runs_to_the_end, modules) for batch in batches[len(traces) :]]
             if not traces[-1].calls:
                 raise ProbeError("it calls no module that can be watched")
             if traces[-1].observed.sorts_samples and self.probe.example.count > batches[-1].count:
                 # A few samples may be in order by chance.
                 batches.append(self.probe.example)
-                traces.append(self._trace(run, caller, batches[-1], runs_to_the_end))
-            responses = self._responses(run, caller, batches[-1], traces)
+                traces.append(self._trace(run, caller, batches[-1], runs_to_the_end, modules))
+            responses = self._responses(run, caller, modules, batches[-1], traces)
         known_teachers = teachers.modules_without_gradient(traces[-1])
         if caller.is_step:
             known_teachers |= self._teachers_in_training
-        return Trials(caller, self.modules, tuple(batches), tuple(traces), responses, known_teachers, runs_to_the_end)
+        return Trials(caller, modules, tuple(batches), tuple(traces), responses, known_teachers, runs_to_the_end)
 
     def apply(self, trials: Trials, function: Callable[[Any, int], Any]) -> list[Any]:
         """Return `function(batch, count)` of each trial batch after its transfer hooks, in host memory."""
         with self._passes(trials.caller) as run:
-            results = [run(batch, partial(_call, function, batch.count), _SEED) for batch in trials.batches]
+            results = [run(batch, partial(_call, function, batch.count), TRIAL_SEED) for batch in trials.batches]
             return self._ranks.broadcast([host_copy(result) for result in results])
 
     def agree_on_copies(self, first: Trials, second: Trials) -> bool:
@@ -173,7 +191,9 @@ class TrialRunner:
         for trials in (first, second):
             with self._passes(trials.caller) as run:
                 results.append(
-                    run(copies, partial(perturbation.summarise, self.modules, trials.caller, trials.trace), _SEED)
+                    run(
+                        copies, partial(perturbation.summarise, trials.modules, trials.caller, trials.trace), TRIAL_SEED
+                    )
                 )
         ours, theirs = results
         shared = [(place, value) for place in ours if place in theirs and (value := first.trace.value(place))]
@@ -183,7 +203,7 @@ class TrialRunner:
     def response_to_top_right(self, trials: Trials, source: LayerSpec, grid: Grid) -> dict[Place, Response]:
         """Return how each tensor responds when the top right part of each image at the input `source` changes."""
         trace = trials.trace
-        summarise = partial(perturbation.summarise, self.modules, trials.caller, trace)
+        summarise = partial(perturbation.summarise, trials.modules, trials.caller, trace)
 
         def edit(place: Place, tensor: Tensor) -> None:
             if place == source.place:
@@ -191,8 +211,8 @@ class TrialRunner:
                 perturbation.change_top_right(grid.arrange(samples_first), grid.rank)
 
         with self._passes(trials.caller) as run:
-            base = run(trials.batches[-1], summarise, _SEED)
-            changed = run(trials.batches[-1], partial(summarise, edit=edit), _SEED)
+            base = run(trials.batches[-1], summarise, TRIAL_SEED)
+            changed = run(trials.batches[-1], partial(summarise, edit=edit), TRIAL_SEED)
             return self._ranks.broadcast(perturbation.compare(trace, base, base, {0: changed}))
 
     def training_trials(self) -> Trials | None:
@@ -206,17 +226,17 @@ class TrialRunner:
 
     def extents_at_loss(self, trials: Trials, head: CallId, entrance: Operation) -> list[loss_experiments.Extent]:
         """Return what reaches `entrance` when `head` gives large values, and when it gives their negatives."""
-        experiment = partial(loss_experiments.extent_at_loss, self.modules, trials.caller, head, entrance)
+        experiment = partial(loss_experiments.extent_at_loss, trials.modules, trials.caller, head, entrance)
         with self._passes(trials.caller) as run:
-            found = [run(trials.batches[0], partial(experiment, sign), _SEED) for sign in (1, -1)]
+            found = [run(trials.batches[0], partial(experiment, sign), TRIAL_SEED) for sign in (1, -1)]
             return self._ranks.broadcast([extent for extent in found if extent is not None])
 
     def before_and_after(self, trials: Trials, place: Place, change: loss_experiments.TokenChange) -> list[Tensor]:
         """Return the tensor at `place` for the largest trial batch, without and with `change`."""
-        experiment = partial(loss_experiments.tensor_at, self.modules, trials.caller, trials.trace, place)
+        experiment = partial(loss_experiments.tensor_at, trials.modules, trials.caller, trials.trace, place)
         with self._passes(trials.caller) as run:
             return self._ranks.broadcast(
-                [run(trials.batches[-1], partial(experiment, each), _SEED) for each in (None, change)]
+                [run(trials.batches[-1], partial(experiment, each), TRIAL_SEED) for each in (None, change)]
             )
 
     def layers_moved_by_padding(self, trials: Trials, layers: Sequence[LayerSpec], mask_fn: MaskFn | None) -> list[str]:
@@ -225,12 +245,12 @@ class TrialRunner:
         moved = []
         with self._passes(trials.caller) as run:
             for batch in reversed(trials.batches):
-                plain = perturbation.PaddingReader(self.modules, layers, batch.count, {}, convolves)
-                run(batch, partial(plain.read, trials.caller, mask_fn), _SEED)
+                plain = perturbation.PaddingReader(trials.modules, layers, batch.count, {}, convolves)
+                run(batch, partial(plain.read, trials.caller, mask_fn), TRIAL_SEED)
                 if self._ranks.broadcast(all(bool(real.all()) for real in plain.masks.values())):
                     continue
-                noisy = perturbation.PaddingReader(self.modules, layers, batch.count, plain.masks, convolves)
-                run(batch, partial(noisy.read, trials.caller, mask_fn), _SEED)
+                noisy = perturbation.PaddingReader(trials.modules, layers, batch.count, plain.masks, convolves)
+                run(batch, partial(noisy.read, trials.caller, mask_fn), TRIAL_SEED)
                 # A model that finds the padding by its values now finds none, and so shows nothing.
                 if all(mask in noisy.masks and real.equal(noisy.masks[mask]) for mask, real in plain.masks.items()):
                     moved = [name for name, rows in plain.rows.items() if _has_moved(rows, noisy.rows[name])]
@@ -248,9 +268,8 @@ class TrialRunner:
         changed: list[str] = []
         with self._passes(trials.caller) as run:
             watcher = ChangeWatcher(attributes)
-            self._trace(
-                run, trials.caller, trials.batches[0], trials.ran_to_the_end, lambda: changed.extend(watcher.changed())
-            )
+            trace = partial(self._trace, run, trials.caller, trials.batches[0], trials.ran_to_the_end, self.modules)
+            trace(lambda: changed.extend(watcher.changed()))
         own = {path: type(attributes[path]).__name__ for path in changed}
         return {path: kind for found in self._ranks.gather(own) for path, kind in found.items()}
 

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from lightning_geom.probing.planning.features import LINEAR_LAYERS, find_features
+from lightning_geom.probing.planning.activations import is_activation_or_pool
+from lightning_geom.probing.planning.features import EMBEDDING, LINEAR_LAYERS, find_features
 from lightning_geom.probing.planning.trace import Call
 from lightning_geom.probing.planning.trials import Trials
+from lightning_geom.probing.reading.functions import FunctionalActivation
 from lightning_geom.probing.reading.hooks import Place
 from lightning_geom.probing.reading.names import has_weights
 
@@ -17,10 +19,7 @@ MAX_BLOCKS = 32
 # Layers outside the main network, such as extra heads, use the remaining slots. At least this many are always shown.
 _MIN_OTHER_LAYERS = 4
 
-_ACTIVATION_OR_POOL = re.compile(r"[A-Z]e?LU|GLU|Swish|swish|Mish|Activation|Tanh|tanh|[Ss]igmoid|Pool(?!er)")
 _BLOCK = re.compile(r"(Block|Bottleneck|Residual|ResBlock|ResUnit|MBConv|Layer)(V?\d+d?)?$")
-_EMBEDDING = re.compile(r"(^|[._])(enc|encoder|backbone|projector|projection_head|mu)$")
-_NOT_ACTIVATIONS = (nn.MultiheadAttention, nn.Softmax, nn.LogSoftmax, nn.Softmin, nn.Softmax2d)
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 Modules = Mapping[str, nn.Module]
@@ -45,13 +44,6 @@ class Selection:
     considered: int
 
 
-def _is_activation_or_pool(module: nn.Module) -> bool:
-    if isinstance(module, _NOT_ACTIVATIONS):
-        return False
-    from_torch = any(cls.__module__ == nn.modules.activation.__name__ for cls in type(module).__mro__)
-    return from_torch or bool(_ACTIVATION_OR_POOL.search(type(module).__name__))
-
-
 def _keeps_shape(call: Call) -> bool:
     return call.input is not None and call.output is not None and call.input.shape == call.output.shape
 
@@ -71,20 +63,31 @@ def _have_same_output(a: Call, b: Call) -> bool:
     return a.output is not None and b.output is not None and a.output.identity == b.output.identity
 
 
+def _ends_in(outer: Call, inner: Call) -> bool:
+    return inner.started > outer.started and _have_same_output(inner, outer)
+
+
 def _candidates(calls: list[Call], modules: Modules) -> list[Call]:
     """Return the activations, pooling layers, recurrent layers and blocks, and modules named as giving an embedding."""
     chosen: list[Call] = []
     embeddings: list[Call] = []
     for call in calls:
         module = modules[call.module]
-        if _is_activation_or_pool(module) or isinstance(module, nn.RNNBase) or _is_block(call, modules):
+        if is_activation_or_pool(module) or isinstance(module, nn.RNNBase) or _is_block(call, modules):
             # A block that ends in its activation would be measured twice.
-            if chosen and chosen[-1].started > call.started and _have_same_output(chosen[-1], call):
+            if chosen and _ends_in(call, chosen[-1]):
                 chosen.pop()
             chosen.append(call)
-        elif _EMBEDDING.search(call.module):
+        elif (
+            call.module
+            and chosen
+            and isinstance(modules[chosen[-1].module], FunctionalActivation)
+            and _ends_in(call, chosen[-1])
+        ):
+            chosen[-1] = call  # The name of a module says more than that of a function inside it.
+        elif EMBEDDING.search(call.module):
             embeddings.append(call)
-    # Functional activations have no module, so such a network is read at its weighted layers.
+    # A network with no activation that can be watched is read at its weighted layers.
     if all("Pool" in type(modules[call.module]).__name__ for call in chosen):
         chosen = [call for call in calls if call in chosen or isinstance(modules[call.module], LINEAR_LAYERS)]
     embeddings = [call for call in embeddings if not any(_have_same_output(call, other) for other in chosen)]
@@ -92,8 +95,8 @@ def _candidates(calls: list[Call], modules: Modules) -> list[Call]:
 
 
 def _cells_and_graph_layers(calls: list[Call], modules: Modules) -> list[Call]:
-    """Return the recurrent cells, and the graph convolutions if their activations have no module."""
-    has_activations = any(_is_activation_or_pool(modules[call.module]) for call in calls)
+    """Return the recurrent cells, and the graph convolutions if no activation can be watched."""
+    has_activations = any(is_activation_or_pool(modules[call.module]) for call in calls)
 
     def is_wanted(module: nn.Module) -> bool:
         is_graph_layer = type(module).__name__.endswith("Conv") and has_weights(module)
@@ -149,7 +152,7 @@ def spread_to_features(trials: Trials, automatic: Selection, count: int) -> list
     return chosen
 
 
-def select_layers(trials: Trials, unwanted: Collection[Place]) -> Selection:
+def select_layers(trials: Trials, unwanted: Collection[Place], label_width: int) -> Selection:
     """Choose up to `MAX_LAYERS` layers of the network's body, a few others that the step trains, and the blocks."""
     path, modules = trials.path, trials.modules
     calls = [call for call in trials.calls_on_path if call.output is not None]
@@ -161,7 +164,7 @@ def select_layers(trials: Trials, unwanted: Collection[Place]) -> Selection:
 
     places: list[Place] = []
     if in_body := _candidates(body, modules):
-        shown = find_features(trials, body, in_body).shown
+        shown = find_features(trials, body, in_body, label_width).shown
         ordered = sorted({*(call.output_place for call in in_body), shown}, key=trials.trace.time_of)
         places = _spread_evenly(ordered, MAX_LAYERS, keep=shown)
     everywhere = _candidates(readable, modules) or readable[-1:]
@@ -170,7 +173,7 @@ def select_layers(trials: Trials, unwanted: Collection[Place]) -> Selection:
     places += _spread_evenly(others, max(_MIN_OTHER_LAYERS, MAX_LAYERS - len(places)))
 
     main = [call for call in readable if call.top not in path.towers]
-    features = find_features(trials, main, [call for call in everywhere if call in main] or everywhere)
+    features = find_features(trials, main, [call for call in everywhere if call in main] or everywhere, label_width)
     places = sorted({*places, *features}, key=trials.trace.time_of)
     considered = _candidates(calls, modules)
     return Selection(

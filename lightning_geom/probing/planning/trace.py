@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from lightning_geom.probing.planning.activations import Activation
 from lightning_geom.probing.planning.lineage import Lineage
 from lightning_geom.probing.reading.hooks import CallId, Place
 from lightning_geom.probing.reading.taps import Operation
@@ -191,6 +192,7 @@ class Trace:
         weighted_modules: The modules for which the bits of `Lineage.modules` stand.
         modules_in_loss: The bits of those that affect a loss.
         modules_with_gradient: The bits of those that would get a gradient from a loss, or else from the outputs.
+        activations: Those that are written as functions, if they were looked for.
         failure: What went wrong in a step between two of its calls of modules.
     """
 
@@ -209,6 +211,7 @@ class Trace:
     weighted_modules: tuple[str, ...]
     modules_in_loss: int
     modules_with_gradient: int
+    activations: tuple[Activation, ...] = ()
     failure: str | None = None
 
     @property

@@ -1,5 +1,7 @@
 """Recording a `Trace`: which modules run on a trial batch, in which order, and where their tensors come from."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -10,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils.rnn import PackedSequence
 from torchmetrics import Metric
 
+from lightning_geom.probing.planning.activations import ActivationFinder, is_activation_or_pool
 from lightning_geom.probing.planning.flow import Flow
 from lightning_geom.probing.planning.inspector import Inspector, Ownership
 from lightning_geom.probing.planning.teachers import is_frozen
@@ -24,6 +27,7 @@ from lightning_geom.probing.planning.trace import (
     Trace,
     Value,
 )
+from lightning_geom.probing.reading.functions import FunctionalActivation, FunctionCall, FunctionWatcher
 from lightning_geom.probing.reading.hooks import (
     Activation,
     CallId,
@@ -34,26 +38,37 @@ from lightning_geom.probing.reading.hooks import (
     main_input,
     unpack,
 )
-from lightning_geom.probing.reading.names import has_weights, layer_modules
+from lightning_geom.probing.reading.names import has_weights
 from lightning_geom.probing.runtime import Caller
-from lightning_geom.probing.samples.batches import keyed_tensors, label_fields, main_field, primary, tensors
+from lightning_geom.probing.samples.batches import fields, keyed_tensors, label_fields, main_field, primary, tensors
 from lightning_geom.probing.state.allocation import AllocationLimit
 from lightning_geom.probing.state.tensors import operands
 
+# The tensor methods by which values leave torch, and may go on to anywhere.
+_EXPORTS = ("numpy", "tolist", "__array__")
+# A last function on more outputs than this caps a language model's logits, which are too costly to compute.
+_MOST_OUTPUTS = 8192
+
 
 class _Running(NamedTuple):
-    """A call that has started, with the tensors and the mask candidates that it was given."""
+    """A call that has started, with the tensors, the keys of mappings and the mask candidates that it was given."""
 
     call: Call
     given: set[Identity]
+    keys: set[Any]
     candidates: list[MaskCandidate]
 
 
-def _main_output(values: list[Value], given: set[Identity]) -> Value | None:
-    """Return the first tensor that a module computed from the data, or the deepest of a pyramid of feature maps."""
+def _main_output(values: list[Value], given: set[Identity], passes_on: bool) -> Value | None:
+    """Return the first tensor that a module computed from the data, or the deepest of a pyramid of feature maps.
+
+    A module that `passes_on` the dictionary that it got has added to it, so there it is the last one.
+    """
     # The first part of an identity is shared by a tensor and its slices.
     given_contents = {identity[0] for identity in given}
     new = [value for value in values if value.identity not in given]
+    if passes_on and (added := [value for value in new if value.lineage.fields]):
+        return max(reversed(added), key=lambda value: (value.lineage.depth, value.identity[0]))
     own = [value for value in new if value.identity[0] not in given_contents] or new or values
     own = [value for value in own if value.lineage.fields] or own
     if not own:
@@ -82,19 +97,20 @@ def _host_copy(tensor: Tensor) -> Tensor:
 class Tracer(Watcher):
     """Watches one pass. Unless `runs_to_the_end`, a step is stopped once its loss is seen and all its modules have run.
 
-    What follows the loss is logging and bookkeeping, which should not see the probe.
+    What follows the loss is logging and bookkeeping, which should not see the probe. The same holds once the step
+    takes its predictions out of torch.
     """
 
     def __init__(
         self,
-        model: nn.Module,
+        modules: dict[str, nn.Module],
         caller: Caller,
         count: int,
         runs_to_the_end: bool,
         limit: AllocationLimit,
         ownership: Ownership | None,
+        finds_activations: bool,
     ) -> None:
-        modules = layer_modules(model)
         self._metrics = {name for name, module in modules.items() if isinstance(module, Metric)}
         inside_metrics = tuple(f"{name}." for name in self._metrics)
         super().__init__({name: module for name, module in modules.items() if not name.startswith(inside_metrics)})
@@ -104,6 +120,10 @@ class Tracer(Watcher):
         self._limit = limit
         self._flow = Flow(count, self._on_scalar, self._on_operation)
         self._inspector = Inspector(self._flow, ownership)
+        self._finder = ActivationFinder(self._is_hidden) if finds_activations else None
+        real = {name: m for name, m in self.modules.items() if name and not isinstance(m, FunctionalActivation)}
+        self._functions = FunctionWatcher(real, self.after_function)
+        self._latest_output: Value | None = None
         self._stack: list[_Running] = []
         self._clock = 0
         self._top_calls = 0
@@ -141,6 +161,33 @@ class Tracer(Watcher):
                 bool(self._stack) and not self.modules[self._stack[-1].call.module].training
             )
         self._inspector.see(name, args, results)
+
+    def _is_hidden(self, tensor: Tensor) -> bool:
+        """Return whether a tensor holds the units of a layer, and not attention scores, norms, boxes or one output."""
+        lineage = self._flow.lineage(tensor)
+        if not lineage.depth or (lineage.width or 1) == 1 or tensor.ndim < 2 or self._limit.is_placeholder(tensor):
+            return False
+        if (latest := self._latest_output) is None or lineage.depth > latest.lineage.depth:
+            return lineage.width in tensor.shape[1:]
+        # What the last module gave may since have been pooled, flattened, joined to others or halved for a gate.
+        keeps_units = lineage.width in tensor.shape[1:] or 2 * tensor.numel() >= math.prod(latest.shape)
+        is_scores = tensor.ndim > len(latest.shape)
+        return bool(latest.lineage.depth) and len(tensor) == latest.shape[0] and keeps_units and not is_scores
+
+    def after_function(self, call: FunctionCall) -> None:
+        super().after_function(call)
+        if call.site.function in _EXPORTS and call.args[0].ndim and self._flow.lineage(call.args[0]).depth:
+            self._stop_if_done()
+        running = self.modules[self._stack[-1].call.module] if self._stack else None
+        if (
+            self._finder is None
+            or isinstance(running, Metric)
+            or (running is not None and is_activation_or_pool(running))
+        ):
+            return
+        is_in_network = bool(self._stack) and has_weights(self.modules[self._stack[0].call.module])
+        is_logits = isinstance(call.result, Tensor) and (self._flow.lineage(call.result).width or 0) > _MOST_OUTPUTS
+        self._finder.see(call, is_in_network and not is_logits)
 
     def _on_scalar(self, scalar: Tensor) -> None:
         lineage = self._flow.lineage(scalar)
@@ -215,11 +262,14 @@ class Tracer(Watcher):
         flow = self._flow
         module = self.modules[call_id.module]
         is_top = not self._stack
+        if self._finder is not None and has_weights(module):
+            self._finder.keep_all()
         with flow.paused():
             self._clock += 1
             if is_top:
                 self._top_calls += 1
-            given = tensors(arguments) if is_top else [v for v in arguments.values() if isinstance(v, Tensor)]
+            passed = {name: v for name, v in arguments.items() if isinstance(v, Tensor | Mapping)}
+            given = tensors(arguments if is_top else passed)
             identities = {flow.identity(tensor) for tensor in given}
             if has_weights(module) or not has_weights(self.modules.get("", module)):
                 self._is_in_network = True
@@ -230,7 +280,8 @@ class Tracer(Watcher):
             follows = frozenset().union(*(flow.lineage(tensor).top_calls for tensor in given))
             value = None if main is None else self._value(main)
             call = Call(call_id, self._clock, self._top_calls, is_top, follows, value)
-            self._stack.append(_Running(call, identities, self._mask_candidates_among(call_id, arguments)))
+            keys = {key for value in passed.values() if isinstance(value, Mapping) for key in fields(value)}
+            self._stack.append(_Running(call, identities, keys, self._mask_candidates_among(call_id, arguments)))
 
     def _tag_outputs(self, call_id: CallId, outputs: list[Activation]) -> None:
         name = call_id.module
@@ -254,12 +305,16 @@ class Tracer(Watcher):
     def leave(self, call_id: CallId, output: Any) -> None:
         while self._stack[-1].call.id != call_id:  # The user's code caught an error inside.
             self._stack.pop()
-        call, given, candidates = self._stack.pop()
+        call, given, keys, candidates = self._stack.pop()
         found = activations(output)
         with self._flow.paused():
             self._clock += 1
             self._tag_outputs(call_id, found)
-            main = _main_output([self._value(activation, index) for index, activation in enumerate(found)], given)
+            values = [self._value(activation, index) for index, activation in enumerate(found)]
+            main = _main_output(
+                values, given, passes_on=isinstance(output, Mapping) and bool(keys & set(fields(output)))
+            )
+            self._latest_output = main
             largest = self._flow.observed.largest_bytes
             self._calls[call_id] = replace(call, output=main, finished=self._clock, largest_bytes=largest)
             for candidate in candidates:
@@ -332,5 +387,6 @@ class Tracer(Watcher):
             weighted_modules=tuple(self._weighted_modules),
             modules_in_loss=self._modules_in_loss,
             modules_with_gradient=self._gradient_from_loss or self._gradient_from_outputs,
+            activations=() if self._finder is None else self._finder.activations,
             failure=failure,
         )

@@ -23,7 +23,7 @@ class Trials:
     """All that the trial passes showed about one way of running the model. It is the same on every rank.
 
     Attributes:
-        modules: The model's modules by name. They are only looked at, for their classes and sizes.
+        modules: The model's modules by name, with stand-ins for the activations that are written as functions.
         batches: The trial batches, the largest last.
         traces: One for each of them.
         responses: How each tensor of the last trace responded to changes.
@@ -32,7 +32,7 @@ class Trials:
     """
 
     caller: Caller
-    modules: Mapping[str, nn.Module]
+    modules: dict[str, nn.Module]
     batches: tuple[Batch, ...]
     traces: tuple[Trace, ...]
     responses: Mapping[Place, Response]
@@ -81,6 +81,12 @@ class Trials:
             return False
         weighted = [inner for inner in self.trace.weighted_modules if is_within(inner, name)]
         return not weighted or any(inner not in self.teachers for inner in weighted)
+
+    def follows_side_call(self, place: Place) -> bool:
+        """Return whether the module at `place` has already run on something else than the batch, as an agent's does."""
+        earlier = [Place(CallId(place.call.module, nth), place.side) for nth in range(place.call.nth)]
+        others = [value for each in earlier if (value := self.trace.value(each)) and not self.is_data(each)]
+        return any(value.shape != self.value(place).shape for value in others)
 
     def module_at(self, place: Place) -> nn.Module:
         return self.modules[place.call.module]

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_geom._errors import ProbeError, describe, is_out_of_memory
+from lightning_geom._errors import OtherCalls, describe, is_out_of_memory
 from lightning_geom.probing.reading.hooks import (
     Activation,
     CallId,
@@ -71,6 +71,11 @@ class BatchReader(Watcher):
         del self._unseen[layer.name]
         tensor, mask = unpack(activation)
         if mask is None:
+            if not layer.layout.fits(tensor.shape, self.count):
+                raise OtherCalls(
+                    f"{layer.name} got a tensor of shape {tuple(tensor.shape)} for {self.count} samples. Pass a "
+                    "`forward_fn` that calls the network in the same way on every batch."
+                )
             tensor, mask = layer.layout.arrange(tensor, self.count, self._fields)
         if layer.sequences_per_sample > 1:
             tensor = tensor.flatten(0, 1)
@@ -149,4 +154,4 @@ class BatchReader(Watcher):
         for layer, tensor in self._waiting_for_mask:  # A batch without padding may come without a mask.
             self._deliver(layer, tensor, tensor.new_ones(tensor.shape[:2]).bool())
         if self._unseen:
-            raise ProbeError(f"{', '.join(self._unseen)} did not run on every batch. Choose `layers` that always run.")
+            raise OtherCalls(f"{', '.join(self._unseen)} did not run on every batch. Choose `layers` that always run.")

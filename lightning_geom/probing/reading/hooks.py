@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
+from lightning_geom.probing.reading.functions import FunctionalActivation, FunctionCall, FunctionWatcher
 from lightning_geom.probing.samples.batches import fields, is_mask_name
 from lightning_geom.probing.state.guard import overridden
 
@@ -96,19 +97,34 @@ class Watcher:
         self.modules = modules
         self._counts: Counter[str] = Counter()
         self._running: dict[str, list[CallId]] = defaultdict(list)
+        stand_ins = [module for module in modules.values() if isinstance(module, FunctionalActivation)]
+        self._stand_ins = {site: module for module in stand_ins for site in module.sites}
+        followed = {name: module for each in stand_ins for name, module in each.follows.items()}
+        self._functions = FunctionWatcher(followed, self.after_function) if stand_ins else None
 
     def enter(self, call_id: CallId, arguments: dict[str, Any]) -> None: ...
 
     def leave(self, call_id: CallId, output: Any) -> None: ...
 
+    def after_function(self, call: FunctionCall) -> None:
+        if call.site in self._stand_ins:
+            self._stand_ins[call.site](call.result)
+
+    def _uncounted(self, hook: Callable[[CallId, Any], None], call_id: CallId, value: Any) -> None:
+        """Run one of our hooks, whose torch functions are not those of the model."""
+        if self._functions is None:
+            return hook(call_id, value)
+        with overridden(self._functions, is_paused=True):
+            return hook(call_id, value)
+
     def _before(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         call_id = CallId(name, self._counts[name])
         self._counts[name] += 1
         self._running[name].append(call_id)
-        self.enter(call_id, _named_arguments(module, args, kwargs))
+        self._uncounted(self.enter, call_id, _named_arguments(module, args, kwargs))
 
     def _after(self, name: str, _module: nn.Module, _args: Any, output: Any) -> None:
-        self.leave(self._running[name].pop(), output)
+        self._uncounted(self.leave, self._running[name].pop(), output)
 
     def _root_forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run the model's `forward` between our hooks. Steps often call `self.forward(x)`, which skips hooks."""
@@ -127,4 +143,6 @@ class Watcher:
                 stack.enter_context(module.register_forward_hook(partial(self._after, name)))
             if (root := self.modules.get("")) is not None:
                 stack.enter_context(overridden(root, forward=partial(self._root_forward, root.forward)))
+            if self._functions is not None:
+                stack.enter_context(self._functions.watching())
             run()

@@ -36,6 +36,13 @@ class Layout:
             return (count, shape[self.axis] // count, *rest)
         return (count, 1, *rest) if self.kind == "nodes" else (count, *rest)
 
+    def fits(self, shape: Sequence[int], count: int) -> bool:
+        """Return whether a tensor of this shape can hold `count` samples."""
+        if len(shape) <= self.axis:
+            return False
+        size = shape[self.axis]
+        return size == count if self.kind == "axis" else self.kind == "nodes" or size >= count
+
     def arrange(self, tensor: Tensor, count: int, fields: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
         """Return `tensor` with the samples first. Nodes are padded, and come with their mask."""
         if self.axis:

@@ -11,6 +11,7 @@ from torch import nn
 from lightning_geom._errors import ProbeError, unknown
 
 INPUT = "input"
+ACTIVATION = "activation"  # After a module's name, it means an activation that follows as a function.
 
 _WRAPPER_PARTS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 
@@ -75,7 +76,8 @@ def matches(selector: str | type[nn.Module], name: str, module: nn.Module) -> bo
 
 
 def _check_name(name: str, modules: dict[str, nn.Module]) -> None:
-    spellings = {name, re.sub(r"(-\d+)?(\.input)?$", "", name)}
+    call = re.sub(r"(-\d+)?(\.input)?$", "", name)
+    spellings = {name, call, re.sub(rf"(^|\.){ACTIVATION}_*$", "", call) or "output"}
     is_known = any(matches(spelling, *entry) for spelling in spellings for entry in modules.items())
     if not is_known and not is_input_name(name):
         raise ProbeError(unknown("layer", name, modules) + " Names are those of `named_modules()`.")

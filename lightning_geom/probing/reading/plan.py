@@ -22,6 +22,7 @@ class Plan:
 
     Attributes:
         layers: The network's inputs, and then the layers in execution order.
+        stand_ins: By layer name, the modules that stand for activations which are written as functions.
         features: The name of the layer whose output the head reads.
         label_use: What the user's step does with each part of the batch that could be the labels.
         pairs: The two layers whose rows are partners.
@@ -41,6 +42,7 @@ class Plan:
 
     caller: Caller
     layers: tuple[LayerSpec, ...]
+    stand_ins: dict[str, nn.Module]
     features: str
     mask_fn: MaskFn | None
     label_use: LabelUse
@@ -74,4 +76,5 @@ class Plan:
         """Run one batch of `count` samples, and give each of `layers` to `receive`. Call inside `Runtime.passes`."""
         for (name, attribute), value in self.initial_state.items():
             setattr(modules[name], attribute, map_tensors(value, Tensor.clone))
+        modules = modules | self.stand_ins
         BatchReader(modules, layers, count, receive, output).read(self.caller, self.mask_fn, batch, self.is_sharded)

@@ -17,7 +17,7 @@ _SHOWN = ("accuracy", "trivial_accuracy")
 # A narrower output may need only one direction.
 _LEAST_EMBEDDING_WIDTH = 8
 # Without a loss to tell, an output is a classifier's if the labels reach about as far as its entries.
-_USED_FRACTION = 0.9
+USED_FRACTION = 0.9
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,6 @@ def _number_score(predicted: Tensor, targets: Tensor, labels: LabelChoice, origi
     predictions = {
         "rows": float(len(targets)),
         "has_probe_labels": float(are_probes),
-        "pooled_r2": float(r2(predicted, targets, is_pooled=True)),
         "output_size": float(predicted.square().nanmean(0).max().sqrt()),
         "target_size": float(targets.square().nanmean(0).nan_to_num(0).max().sqrt()),
     }
@@ -97,7 +96,7 @@ def _free_score(spec: OutputSpec, found: Predictions, labels: LabelChoice) -> Sc
         if width == 1 and spec.threshold is not None and set(classes) == {0, 1}:
             predicted = (rows[:, 0] > spec.threshold).long().where(best == 0, best)
             return _class_score(spec, Predictions(predicted, actual, None, 2), labels, origin)
-        if width > 1 and max(classes) + 1 >= _USED_FRACTION * width:
+        if width > 1 and max(classes) + 1 >= USED_FRACTION * width:
             return _class_score(spec, Predictions(best, actual, None, width), labels, origin)
     elif targets is not None and width <= KEPT_COLUMNS and targets.shape == rows.shape:
         if len(targets.unique()) > 2:  # Otherwise these are several binary labels.

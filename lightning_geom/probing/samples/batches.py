@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lightning_geom._errors import ProbeError
 from lightning_geom.functional._labels import class_labels
+from lightning_geom.probing.samples.packed_texts import count_texts
 
 LABEL_NAMES = ("label", "labels", "y", "target", "targets", "class", "classes", "class_id", "class_idx", "cls")
 _CHANNELS = (1, 3, 4)
@@ -295,6 +296,6 @@ def copy_passing(batch: Any, earlier: list[Batch], batch_size: int | None, devic
     first = tensors(main_field(primary(earlier[0].data if earlier else batch)))[:1]
     own = tensors(main_field(primary(batch)))
     is_time_first = any(_is_sequence(x) and len(x) != batch_size and x.shape[1] == batch_size for x in first)
-    count = own[0].shape[1] if is_time_first else count_samples(batch)
+    count = count_texts(batch) or (own[0].shape[1] if is_time_first else count_samples(batch))
     on_host = [number for number, tensor in enumerate(tensors(batch)) if tensor.is_cpu and device.type != "cpu"]
     return Batch(host_copy(batch), count, transferred=True, on_host=frozenset(on_host))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_geom._errors import Note, ProbeError
+from lightning_geom._errors import Note, ProbeError, counted
 from lightning_geom.functional._labels import class_labels, float_targets, numeric_targets
 from lightning_geom.probing.samples.batches import label_fields, tensors
 
@@ -42,7 +42,9 @@ class LabelUse:
         as_inputs: Those that the network gets as features.
         not_targets: Lengths, and further views of the input.
         first_layer_reached: By candidate, the first measured layer that is computed from it.
-        head_width: The network's number of outputs, if no loss was seen.
+        ignored: The labels that a loss leaves out.
+        outputs: The network's number of outputs.
+        has_loss: Whether a loss was seen.
     """
 
     loss_fields: list[LossField] = field(default_factory=list)
@@ -52,7 +54,9 @@ class LabelUse:
     as_inputs: set[Any] = field(default_factory=set)
     not_targets: set[Any] = field(default_factory=set)
     first_layer_reached: dict[Any, str] = field(default_factory=dict)
-    head_width: int | None = None
+    ignored: set[int] = field(default_factory=set)
+    outputs: int | None = None
+    has_loss: bool = False
 
 
 @dataclass
@@ -64,6 +68,7 @@ class LabelChoice:
         column: The best candidate for classes, even if it cannot be used.
         classes: The same, if it can.
         targets: N x K numbers to predict.
+        unlabelled: The values among `classes` that stand for no class.
     """
 
     description: str
@@ -71,6 +76,15 @@ class LabelChoice:
     classes: list[Any] | None = None
     notes: list[Note] = field(default_factory=list)
     targets: Tensor | None = None
+    unlabelled: frozenset[int] = frozenset()
+
+    def labelled_rows(self) -> list[int]:
+        return [row for row, label in enumerate(self.classes or ()) if label not in self.unlabelled]
+
+    def of_labelled_rows(self) -> "LabelChoice":
+        """Return the labels without the marks of unlabelled samples."""
+        classes = [label for label in self.classes or () if label not in self.unlabelled]
+        return LabelChoice(self.description, classes, classes, self.notes)
 
     def of_tokens(self, owners: list[int]) -> "LabelChoice":
         """Give each token the class or the target of its sample."""
@@ -78,7 +92,8 @@ class LabelChoice:
             return self
         classes = self.classes and [self.classes[owner] for owner in owners]
         targets = None if self.targets is None else self.targets[owners]
-        return LabelChoice(f"{self.description}, those of each token's sample", classes, classes, self.notes, targets)
+        description = f"{self.description}, those of each token's sample"
+        return LabelChoice(description, classes, classes, self.notes, targets, self.unlabelled)
 
 
 def _target_rows(value: Any) -> Tensor | None:
@@ -158,7 +173,7 @@ def _look_like_numbers(column: list[Any], use: LabelUse) -> bool:
     sizes = Counter(column)
     if isinstance(column[0], str) or len(sizes) <= _ORDERED_CLASSES:
         return False
-    return use.head_width == 1 or 2 * sum(size == 1 for size in sizes.values()) > len(column)
+    return (use.outputs == 1 and not use.has_loss) or 2 * sum(size == 1 for size in sizes.values()) > len(column)
 
 
 def _with_targets(choice: LabelChoice, origin: str, targets: Tensor) -> LabelChoice:
@@ -195,7 +210,15 @@ def token_labels(origin: str, values: Tensor) -> LabelChoice:
     return _class_choice(f"{origin} at each token", values.long().tolist())
 
 
+def _marks_of_unlabelled(values: set[Any], use: LabelUse) -> frozenset[int]:
+    """Return the labels that the loss ignores, and -1 if the head has an output for each other class and no more."""
+    is_spare = {-1, 0} <= values and use.outputs == max(values) + 1
+    return frozenset(values & {IGNORED, *use.ignored, *([-1] if is_spare else [])})
+
+
 def _class_choice(origin: str, column: list[Any]) -> LabelChoice:
+    if not column:
+        return LabelChoice(f"none, since {origin} marks every sample as unlabelled")
     if (count := len(set(column))) > 1:
         return LabelChoice(f"{origin}, {count} classes", column, column)
     warning = (
@@ -231,9 +254,12 @@ def choose_labels(batches: list[Columns], use: LabelUse | None = None, size: int
         )
         targets = torch.tensor(column, dtype=torch.float64, device="cpu")[:, None]
         return _with_targets(LabelChoice(_NONE, column, notes=[Note(warning)]), origin, targets)
-    if IGNORED in column:
-        fault = "The label -100 counts as a class here. If it marks unlabelled samples, pass data without them."
-        choice.notes.append(Note(fault, is_fault=not isinstance(name, LossField)))
+    if marks := _marks_of_unlabelled(set(column), use):
+        choice = _class_choice(origin, [label for label in column if label not in marks])
+        if choice.classes is None:
+            return choice
+        left_out = f"; {counted(len(column) - len(choice.classes), 'unlabelled sample')} left out"
+        choice = LabelChoice(choice.description + left_out, column, column, unlabelled=marks)
     if name in use.first_layer_reached:
         warning = (
             f"The model is given the labels, {origin}, so class quantities from {use.first_layer_reached[name]} on "

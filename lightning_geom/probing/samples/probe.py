@@ -1,6 +1,7 @@
 """Drawing the probe: the fixed samples that every measurement runs on."""
 
 import math
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
@@ -9,14 +10,24 @@ from itertools import accumulate, cycle, islice
 from typing import Any, Literal
 
 import torch
+from torch import Tensor
 
 from lightning_geom._errors import ProbeError
 from lightning_geom.functional._arithmetic import seeded
 from lightning_geom.probing.ranks.group import Ranks
-from lightning_geom.probing.samples.batches import Batch, count_samples, image_lists, main_field, primary, tensors
+from lightning_geom.probing.samples.batches import (
+    Batch,
+    count_samples,
+    image_lists,
+    label_fields,
+    main_field,
+    primary,
+    tensors,
+)
 from lightning_geom.probing.samples.class_names import listed_names
 from lightning_geom.probing.samples.labels import LabelFn, choose_labels, read_columns
 from lightning_geom.probing.samples.order import shuffled
+from lightning_geom.probing.samples.packed_texts import Text, count_texts, padded_batch, split_texts
 from lightning_geom.probing.samples.padded_samples import more_padded_sample
 from lightning_geom.probing.samples.samplers import index_key
 from lightning_geom.probing.samples.sources import Source, is_iterable_only, open_source, read_iterable, split_evenly
@@ -37,6 +48,36 @@ def _checksum(batch: Batch) -> float:
     return sum(float(tensor.cpu().double().abs().nansum()) for tensor in dense)
 
 
+def _label_width(batch: Any) -> int:
+    widths = [0]
+    for labels in label_fields(batch).values():
+        if isinstance(labels, Tensor) and labels.layout == torch.strided and labels.numel() and not labels.is_nested:
+            is_classes = labels.ndim == 1 and not (labels.is_floating_point() or labels.is_complex())
+            widths.append(int(labels.cpu().long().max()) + 1 if is_classes else math.prod(labels.shape[1:]))
+    return max(widths)
+
+
+def _are_packed(batches: list[Batch]) -> bool:
+    return any(count_texts(batch.data) for batch in batches)
+
+
+def _unpacked(packed: list[Batch], size: int) -> tuple[list[Batch], list[Batch]]:
+    """Return batches of up to `size` of the texts, with one in each row and no more tokens than before, and trials."""
+    loaded = [batch.load() for batch in packed]
+    texts = [text for batch in loaded for text in split_texts(batch)]
+    texts = [texts[position] for position in sorted(islice(shuffled(len(texts), 0), size))]
+    longest = max((len(text["position_ids"]) for text in texts), default=1)
+    batch_size = max(batch["position_ids"].numel() for batch in loaded) // longest
+    by_length = sorted(texts, key=lambda text: len(text["position_ids"]))
+
+    def batches(groups: list[list[Text]]) -> list[Batch]:
+        return [Batch(padded_batch(each), len(each), transferred=packed[0].transferred) for each in groups if each]
+
+    # The trials are short, and padded unless all texts are equally long.
+    trials = [by_length[:2], [*by_length[:2], *by_length[2:][len(texts) // 2 - 1 :][:1]]]
+    return batches(split_evenly(texts, batch_size)), batches(trials)
+
+
 @dataclass
 class Probe:
     """Batches in a fixed order, of which the first `size` samples count.
@@ -52,6 +93,7 @@ class Probe:
         drawn_as: The batching and the batch size that give these batches again.
         padded_trial: A batch with padding, if `trials` have none and the probe does.
         has_image_lists: Whether a batch holds its images as a list, and not stacked.
+        label_width: The number of outputs that its labels call for, or 0 if it has none in a usual place.
         class_names: By class number, those that the data set lists.
     """
 
@@ -66,11 +108,14 @@ class Probe:
     drawn_as: tuple[Batching, int] | None = None
     padded_trial: Batch | None = None
     has_image_lists: bool = False
+    label_width: int = 0
     class_names: dict[int, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, batches: list[Batch], size: int, origin: str, trials: list[Batch] | None = None) -> "Probe":
         """Return the probe of the first `size` samples of `batches`. `origin` is for the error if there are too few."""
+        if _are_packed(batches):
+            batches, trials = _unpacked(batches, size)
         counts = [batch.count for batch in batches]
         size = min(sum(counts), size)
         if size < 2:
@@ -97,7 +142,12 @@ class Probe:
             batches=dict(enumerate(batches)),
             padded_trial=None if padded is None else batches[padded[0]],
             has_image_lists=all(lists),
+            label_width=max(map(_label_width, {id(batch.data): batch.data for batch in batches}.values())),
         )
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{zlib.crc32(self.identity.encode()):08x}"
 
     @property
     def has_images_of_mixed_sizes(self) -> bool:
@@ -169,6 +219,7 @@ class WholeSet(Probe):
             shapes=beginning.shapes,
             padded_trial=_padded_trial(source, first_groups, first, trials),
             has_image_lists=beginning.has_image_lists,
+            label_width=beginning.label_width,
         )
 
     def _read(self, numbers: range) -> Iterable[Batch]:
@@ -289,7 +340,9 @@ def _read_probe(source: Source, positions: list[int], draw: Draw) -> Probe:
         groups = _groups(source, [source.indices[position] for position in positions], draw.batching)
         return Probe.of(draw.take(source.read(groups)), draw.size, draw.origin, trials)
     groups = _groups(source, indices, draw.batching)
-    batches = draw.take(source.read(groups), expected=len(indices))
+    batches = draw.take(source.read(groups), expected=0 if _are_packed(trials) else len(indices))
+    if _are_packed(batches):
+        return Probe.of(batches, draw.size, draw.origin)
     probe = Probe.of(batches, len(indices), draw.origin, trials)
     identity = f"{probe.identity} {seeded([index_key(index) for index in indices]).initial_seed()}"
     return replace(probe, identity=identity, padded_trial=_padded_trial(source, groups, batches, trials))

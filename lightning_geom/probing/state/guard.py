@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from lightning_geom._errors import ProbeError
 from lightning_geom.probing.state.journal import Journal
@@ -70,6 +71,20 @@ def _set_evaluation_mode(stack: ExitStack, model: nn.Module, journal: Journal) -
         model.eval()
 
 
+def _bypass_autocast_cache(stack: ExitStack) -> None:
+    """Inside the user's autocast block, neither read nor add to its cache of cast weights.
+
+    The cache lasts as long as that block. It would give a pass the weights of before, and give training our casts.
+    """
+    torch.autocast_increment_nesting()
+    if torch.autocast_decrement_nesting() == 0:
+        return
+    stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+    torch.set_autocast_cache_enabled(False)
+    # A decorator on `forward`, as accelerate adds, turns it on again.
+    stack.enter_context(register_module_forward_pre_hook(lambda *_: torch.set_autocast_cache_enabled(False)))
+
+
 @contextmanager
 def undisturbed(model: nn.Module, device: torch.device, managed: Managed) -> Iterator[None]:
     """Put the model in evaluation mode, and back as it was on leaving. `managed` is empty unless it is sharded."""
@@ -78,6 +93,7 @@ def undisturbed(model: nn.Module, device: torch.device, managed: Managed) -> Ite
         # Tensors that a module caches in inference mode would crash the next backward pass.
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
+        _bypass_autocast_cache(stack)
         if "torch._dynamo" in sys.modules:
             # Compiled code skips new hooks, and compiling for the probe changes the kernels that training gets.
             stack.enter_context(torch.compiler.set_stance("force_eager"))

@@ -10,7 +10,7 @@ import threading
 import types
 from argparse import Namespace
 from collections import OrderedDict, deque
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from itertools import chain
@@ -23,9 +23,17 @@ from torch.nn.parameter import is_lazy
 from torch.utils.data import Dataset
 
 from lightning_geom._errors import ProbeError
+from lightning_geom.probing.state.effects import may_be_writer, stand_in_for_writer
 from lightning_geom.probing.state.journal import Journal
 from lightning_geom.probing.state.randomness import GENERATORS, keep_generator
 from lightning_geom.probing.state.tensors import local_part, storage_of, view_of
+from lightning_geom.probing.state.users_code import (
+    UNSET,
+    Variable,
+    is_users_function,
+    variables_of_class,
+    variables_of_function,
+)
 
 Managed = Mapping[int, Container[str]]
 
@@ -43,7 +51,7 @@ _RESTORED_MODULES = ("torch.utils.data.dataset", "torch.utils.data.sampler", "to
 _ATOMS = (str, int, float, type(None))
 _CONTAINERS = (dict, list, set, deque)
 _PLAIN_CONTAINERS = frozenset((OrderedDict, *_CONTAINERS))
-_UNSET = object()
+_CODE = (type, types.FunctionType, property, staticmethod, classmethod)
 
 
 def _package(kind: type) -> str:
@@ -75,7 +83,7 @@ def _slot_value(slot: Any, owner: Any) -> Any:
     try:
         return slot.__get__(owner)
     except AttributeError:
-        return _UNSET
+        return UNSET
 
 
 def _own_attributes(value: Any) -> dict[str, Any] | None:
@@ -152,6 +160,17 @@ class _Withheld:
         raise ProbeError("it advances an iterator that training reads")
 
 
+@cache
+def _may_need_stand_in(kind: type) -> bool:
+    return _is_iterator(kind) or may_be_writer(kind)
+
+
+def _stand_in(value: Any) -> Any:
+    """Return what takes the place of an object whose use cannot be undone, or None if it needs none."""
+    kind: type = type(value)
+    return _Withheld() if _is_iterator(kind) else stand_in_for_writer(value)
+
+
 class SavedState:
     """The attributes of modules or data sets, with the containers, arrays, tensors and generators inside them.
 
@@ -162,20 +181,30 @@ class SavedState:
         managed: For a sharded model, the attributes of each module that FSDP swaps, and that are left to it.
             Writes to this rank's shards are undone all the same.
         is_data: Whether to leave out large containers and arrays, which are a data set's contents.
+        own_packages: If given, the globals, closures and class variables that the user's code uses are saved too.
+            Code is the user's if it is in one of these packages, or is not installed.
 
     Attributes:
         native: The objects that were found and that keep their state in compiled code.
         threaded: Those that hold a lock or a thread. What other threads do to them meanwhile must stand.
     """
 
-    def __init__(self, roots: Iterable[Any], managed: Managed | None = None, is_data: bool = False) -> None:
+    def __init__(
+        self,
+        roots: Iterable[Any],
+        managed: Managed | None = None,
+        is_data: bool = False,
+        own_packages: Collection[str] | None = None,
+    ) -> None:
         self._containers: list[tuple[Any, list[Any]]] = []
         self._empty: list[Any] = []
         self._sharded_modules: list[tuple[nn.Module, Container[str], dict[str, Any]]] = []
         self._tensors: list[tuple[Tensor, Tensor, bool]] = []
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
         self._large_arrays: list[np.ndarray] = []
-        self._iterators: list[tuple[Any, Any]] = []
+        self._stand_ins: list[tuple[Callable[[Any], None], Any]] = []  # Each with what puts it in place.
+        self._variables: list[tuple[Variable, Any]] = []
+        self._own_packages = own_packages
         self._generators: list[Any] = []
         self._slots: list[tuple[Any, Any, Any]] = []
         self.native: list[Any] = []
@@ -202,11 +231,34 @@ class SavedState:
             return True
         return not all(map(operator.is_, self._present_contents(), self._contents))
 
-    def _note_iterators(self, container: dict[Any, Any] | list[Any]) -> None:
+    def _note_withheld(self, container: dict[Any, Any] | list[Any]) -> None:
+        if self._is_data:
+            return
         for key, value in container.items() if isinstance(container, dict) else enumerate(container):
             kind: type = type(value)
-            if _is_iterator(kind) and not self._is_data:
-                self._iterators.append((container, key))
+            if _may_need_stand_in(kind) and (stand_in := _stand_in(value)) is not None:
+                self._stand_ins.append((partial(container.__setitem__, key), stand_in))
+
+    def _save_variables(self, variables: list[Variable]) -> list[Any]:
+        """Save which object each variable holds, and return those objects."""
+        saved = [(variable, variable.get()) for variable in variables]
+        self._variables += saved
+        self._stand_ins += [(each.set, found) for each, value in saved if (found := _stand_in(value)) is not None]
+        return [value for _, value in saved]
+
+    def _save_code(self, value: Any) -> list[Any]:
+        """Save the variables of one of the user's classes or functions, and return what they hold."""
+        if self._own_packages is None:
+            return []
+        if isinstance(value, type):
+            return self._save_variables(variables_of_class(value, self._own_packages))
+        if isinstance(value, property):
+            return [value.fget]
+        if not isinstance(value, types.FunctionType):
+            return [value.__func__]
+        if not is_users_function(value, self._own_packages):
+            return [vars(value).get("__wrapped__")]  # A library's decorator.
+        return [*self._save_variables(variables_of_function(value, self._own_packages)), value.__defaults__]
 
     def _watch(self, tensor: Tensor) -> None:
         self._storages[id(storage_of(tensor))] = storage_of(tensor)
@@ -221,7 +273,7 @@ class SavedState:
         if id(owner) not in self._managed:
             return self._save(vars(owner))
         names = self._managed[id(owner)]
-        self._note_iterators(vars(owner))
+        self._note_withheld(vars(owner))
         for shard in (local_part(p) for p in owner.parameters(recurse=False) if not is_lazy(p)):
             self._watch(shard)
         self._sharded_modules.append((owner, names, saved := _items_but(vars(owner), names)))
@@ -240,7 +292,7 @@ class SavedState:
                 return []
             self._containers.append((value, items := _items(value)))
             if value and isinstance(value, dict | list) and len(value) <= _SEARCHED_ITEMS:
-                self._note_iterators(value)
+                self._note_withheld(value)
             return items if len(value) <= _SEARCHED_ITEMS else []
         if isinstance(value, tuple):
             return list(value[:_SEARCHED_ITEMS])
@@ -254,9 +306,11 @@ class SavedState:
         elif isinstance(value, GENERATORS):
             self._generators.append(value)
         elif isinstance(value, nn.Module):
-            return self._save_attributes(value)
+            return [*self._save_attributes(value), type(value)]
         elif isinstance(value, types.MethodType):
-            return [value.__self__]
+            return [value.__self__, value.__func__]
+        elif isinstance(value, _CODE):
+            return self._save_code(value)
         elif isinstance(value, partial):
             return [value.func, *value.args, *value.keywords.values()]
         else:
@@ -268,7 +322,7 @@ class SavedState:
         kind: type = type(value)
         is_data_set = self._is_data and isinstance(value, Dataset)
         is_wanted = is_data_set or isinstance(value, types.SimpleNamespace | Namespace | queue.Queue)
-        if isinstance(value, type) or (_is_left_alone(kind) and not is_wanted):
+        if (_is_left_alone(kind) and not is_wanted) or stand_in_for_writer(value) is not None:
             return []
         if _is_native(value):
             self.native.append(value)
@@ -282,7 +336,7 @@ class SavedState:
         if self._is_data and not is_data_set and any(map(_is_handle, parts)):
             return []  # A reader's buffers must stay in step with its open file.
         self._slots += slots
-        return [*([] if attributes is None else self._save(attributes)), *(held for *_, held in slots)]
+        return [*([] if attributes is None else self._save(attributes)), *(held for *_, held in slots), kind]
 
     def has_changed(self) -> bool:
         """Return whether a container, an attribute or an array now differs from what was saved."""
@@ -298,10 +352,12 @@ class SavedState:
                 container.clear()
             for container, items in self._containers:
                 _refill(container, items)
+        for variable, held in self._variables:
+            variable.set(held)
         for slot, owner, held in self._slots:
             if _slot_value(slot, owner) is held:
                 continue
-            if held is _UNSET:
+            if held is UNSET:
                 slot.__delete__(owner)
             else:
                 slot.__set__(owner, held)
@@ -325,8 +381,8 @@ class SavedState:
         with ExitStack() as stack:
             stack.callback(self._restore)
             stack.callback(journal.undo)
-            for container, key in self._iterators:
-                container[key] = _Withheld()
+            for put, stand_in in self._stand_ins:
+                put(stand_in)
             for generator in self._generators:
                 keep_generator(stack, generator)
             # A write to one of these fails the measurement, which is better than a copy of any size.

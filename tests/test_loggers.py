@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 
@@ -153,8 +154,12 @@ def test_the_overview_and_the_page_reach_wandb(logged):
     assert all(0 < share < 1 for share in run.curve("geometry_overview/time_share").values())
     page = run.files / run.curve("geometry/report")[8]["path"]
     uploaded, local = (file.read_text() for file in (page, callback.dirpath / "report.html"))
-    assert "data:image/png" not in uploaded
-    assert uploaded == re.sub(r'"map":\{"are_classes".*?"step":\d+\}', '"map":null', local) != local
+    assert '<img alt="sample' not in uploaded
+    uploaded, local = (json.loads(re.search(r'id="data">(.*?)</script>', text)[1]) for text in (uploaded, local))
+    for stage in ("start", "latest"):
+        assert local["runs"][0]["stages"][stage]["map"]
+        local["runs"][0]["stages"][stage]["map"] = None
+    assert uploaded == local
 
 
 @pytest.mark.slow

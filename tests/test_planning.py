@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_geom import BoundaryScan, GeometryWarning, Tracker, functional, measure
 from tests import models as m
-from tests.models import loader, make_trainer, vectors
+from tests.models import loader, make_trainer, spy, vectors
 from tests.reference import assert_same_scalars
 from tests.test_monitor import monitor, steps
 
@@ -266,8 +266,10 @@ def test_a_plan_that_failed_is_not_tried_at_every_epoch():
     def trial_passes(epochs):
         passes = []
 
+        record = spy(lambda value: passes.append(value))
+
         def loss(self, _):
-            passes.append(not self.training)
+            record(not self.training)
             return self.body(torch.ones(5, 8)).square().mean()
 
         with pytest.warns(GeometryWarning, match="Could not run"):

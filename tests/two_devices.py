@@ -39,9 +39,12 @@ def run(model, *callbacks, stage="fit", source=data):
     }
 
 
+HELD = []
+
+
 @m.spy
-def hold(reference):
-    Hungry.held.append(reference)
+def held():
+    return HELD
 
 
 class Hungry(Model):
@@ -51,7 +54,7 @@ class Hungry(Model):
         super().__init__()
         self.net.relu1.register_forward_pre_hook(self.allocate)
 
-    held, still_held, is_validating = [], [], False
+    still_held, is_validating = [], False
 
     def on_validation_start(self):
         self.is_validating = True
@@ -63,11 +66,11 @@ class Hungry(Model):
         is_probe = not self.training and not self.is_validating
         if is_probe and self.global_step and self.global_rank == 1 and len(args[0]) > 4:
             activations = args[0].new_empty(1000)
-            hold(weakref.ref(activations))
+            held().append(weakref.ref(activations))
             raise torch.OutOfMemoryError("CUDA out of memory")
 
     def on_train_batch_start(self, *_):
-        Hungry.still_held += [tensor for tensor in Hungry.held if tensor() is not None]
+        Hungry.still_held += [tensor for tensor in held() if tensor() is not None]
 
 
 class InInferenceMode(Model):
@@ -101,7 +104,7 @@ def scenarios(folder, rank):
         "fit": run(Model(), GeometryMonitor(random_baseline=True, **options), BoundaryScan(**options)),
         "stream": run(Model(), GeometryMonitor(**options), source=stream),
         "validate": run(InInferenceMode(), GeometryMonitor(**options), stage="validate"),
-        "hungry": run(Hungry(), GeometryMonitor(**options)) | {"held": (len(Hungry.held), len(Hungry.still_held))},
+        "hungry": run(Hungry(), GeometryMonitor(**options)) | {"held": (len(HELD), len(Hungry.still_held))},
         "readings": {name: reading(name, device) for name in READINGS},
         "sent": sent_tensors(rank, device),
     }

@@ -69,6 +69,7 @@ class ProbeReader:
         self._plan: Plan | None = None
         self.points: Points | None = None
         self.labels: LabelChoice | None = None
+        self._labels_of_all_rows: LabelChoice | None = None
         self._labelled_rows: list[int] | None = None  # None unless some samples are marked as unlabelled.
         self.score = Score("")
         self._most_samples = math.inf
@@ -178,7 +179,7 @@ class ProbeReader:
             self._use(None)  # The model may have changed shape.
             raise
         if self.labels is None:
-            self.labels = self._choose_labels(one_pass.label_columns)
+            self.labels = self._labels_of_all_rows = self._choose_labels(one_pass.label_columns)
             self._warn(self.labels.notes)
             self._labelled_rows = self.labels.labelled_rows() if self.labels.unlabelled else None
             self.labels = self.labels.of_labelled_rows() if self.labels.unlabelled else self.labels
@@ -187,9 +188,8 @@ class ProbeReader:
                 captured.rows[name] = rows[self._labelled_rows]
         if wanted.score:
             spec = plan.output
-            self.score = (
-                no_score(spec) if isinstance(spec, str) else find_score(spec, one_pass.predictions, self.labels)
-            )
+            labels = self._labels_of_all_rows or self.labels
+            self.score = no_score(spec) if isinstance(spec, str) else find_score(spec, one_pass.predictions, labels)
         return captured
 
     def all_rows(self, new_batch_norms: tuple[str, ...]) -> dict[str, Tensor]:

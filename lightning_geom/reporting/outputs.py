@@ -37,7 +37,7 @@ def lock_or_move(wanted: str | PathLike[str] | Location, faults: Faults) -> Lock
 
 def _without_samples(run: Run) -> Run:
     """Return the run without its maps, which have a point and a label for each sample. Loggers upload what they get."""
-    history = [replace(snapshot, maps={}, colours=[], class_names={}) for snapshot in run.history]
+    history = [replace(snapshot, maps={}, class_names={}) for snapshot in run.history]
     return replace(run, history=history, probes={name: _without_samples(other) for name, other in run.probes.items()})
 
 

@@ -71,6 +71,15 @@ class Flow(Adam):
         return -self(batch[0]).mean()
 
 
+FLOW_ROWS = {
+    f"net.{step}.coupling.activation{call}": lambda seen, _, step=step, then=then: then(
+        seen[f"net.{step}.coupling"].chunk(2, 1)[0].tanh()
+    )
+    for step in range(3)
+    for call, then in (("", torch.exp), ("-2", torch.clone))
+}
+
+
 class NeuralODE(Adam):
     """Three Runge-Kutta steps call one field twelve times."""
 
@@ -265,9 +274,7 @@ def sphere():
 
 SETUPS = {
     "VQ-VAE": setup(VQVAE, images(), Truth(pool=lambda x, _: x.reshape(BATCH, -1))),
-    "normalising flow": setup(
-        Flow, lambda: (noise(8),), Truth(input="output.input", activation=lambda x: x.chunk(2, 1)[0].tanh())
-    ),
+    "normalising flow": setup(Flow, lambda: (noise(8),), Truth(rows=FLOW_ROWS, input="output.input")),
     "neural ODE": setup(NeuralODE, table, Truth()),
     "set transformer": setup(SetTransformer, recordings, Truth(pool=by_members, labels=lambda b: b[2]), padded_sets),
     "FiLM": setup(FiLM, lambda: (noise(3, 16, 16), pad_sequence(sentences(), True), LABELS), FILM_TRUTH),

@@ -121,6 +121,11 @@ def find_score(spec: OutputSpec, batches: Sequence[Predictions | str], labels: L
     if len({batch.outputs for batch in read}) > 1:
         return no_score("the size of the output differs between batches")
     found = _joined(read)
+    if labels.unlabelled:
+        if found.counts is None and len(found.actual) == len(labels.classes or ()):
+            rows = labels.labelled_rows()
+            found = found._replace(predicted=found.predicted[rows], actual=found.actual[rows])
+        labels = labels.of_labelled_rows()
     origin = f"of what the loss gets from {spec.layer}"
     if spec.kind == "numbers":
         return _number_score(found.predicted, found.actual, labels, origin)

@@ -4,7 +4,8 @@ import argparse
 import csv
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ from sklearn.model_selection import cross_val_predict
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor, nn
 from torchvision.models import resnet18
+from torchvision.transforms import v2
 from torchvision.transforms.functional import normalize
 
 from benchmarks.harness import process_bytes, release_freed_memory
@@ -65,15 +67,70 @@ def _own_labels(layers: list[Tensor], labels: Tensor) -> tuple[Any, Any]:
     return probability, probability > 0.5
 
 
+def _pictures(root: Path, paths: Sequence[str]) -> Tensor:
+    return torch.tensor(np.stack([Image.open(root / path).convert("RGB") for path in paths])).permute(0, 3, 1, 2) / 255
+
+
+def _for_resnet(pictures: Tensor) -> Tensor:
+    return nn.functional.interpolate(
+        normalize(pictures, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]), 64, mode="bilinear"
+    )
+
+
+def _resnet() -> nn.Module:
+    net = resnet18()
+    net.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
+    return net.eval()
+
+
+def _test_images(root: Path) -> tuple[Tensor, Tensor]:
+    """Return CIFAR-10's test images with their classes, in a fixed random order."""
+    files = sorted(root.glob("test/*/*"))
+    files = [files[k] for k in torch.randperm(len(files), generator=torch.Generator().manual_seed(0))]
+    classes = sorted({file.parent.name for file in files})
+    labels = torch.tensor([classes.index(file.parent.name) for file in files])
+    return _pictures(root, [str(file.relative_to(root)) for file in files]), labels
+
+
+def calibration(arguments: argparse.Namespace) -> Iterator[str]:
+    """CIFAR-10's test images, on which no constant was set, with some labels moved to another class at random."""
+    pictures, truth = _test_images(arguments.cifar10)
+    layers = _rows(_resnet(), (_for_resnet(pictures), truth))
+    for size, share in product((500, 2_000, 10_000), (0, 0.03, 0.1)):
+        torch.manual_seed(0)
+        wrong = torch.rand(len(truth)) < share
+        given = truth.where(~wrong, (truth + torch.randint(1, 10, truth.shape)) % 10)
+        parts = torch.arange(len(truth)).split(size)
+        chances = torch.cat([_own_labels([rows[part] for rows in layers], given[part])[0] for part in parts])
+        bands = [(chances > low) & (chances <= high) for low, high in ((0.5, 0.7), (0.7, 0.9), (0.9, 1))]
+        shares = [f"{wrong[b].float().mean():.2f} of {b.sum()} at {chances[b].mean():.2f}" for b in bands]
+        recall = (chances[wrong] > 0.5).float().mean()
+        yield f"sets of {size:,}, {share:.0%} moved: {'; '.join(shares)}; recall {recall:.2f}"
+
+
+def groups(arguments: argparse.Namespace) -> Iterator[str]:
+    """Copies of 100 of CIFAR-10's test images among 3,000 others, split at random."""
+    (pictures, labels), net = _test_images(arguments.cifar10), _resnet()
+    kinds = {
+        "burst": v2.Compose([v2.RandomAffine(0, (0.04, 0.04)), v2.ColorJitter(0.1), v2.GaussianNoise(sigma=0.01)]),
+        "augmented": v2.Compose([v2.RandomResizedCrop(32, (0.7, 1.0)), v2.ColorJitter(0.2, 0.2, 0.2)]),
+    }
+    for (kind, change), size in product(kinds.items(), (2, 8, 30)):
+        torch.manual_seed(0)
+        source = torch.cat([torch.arange(100).repeat(size), torch.arange(100, 3100)])
+        source = source[torch.randperm(len(source))]
+        x = _for_resnet(torch.stack([change(pictures[k]) if k < 100 else pictures[k] for k in source]))
+        y, cut = labels[source], len(source) * 4 // 5
+        found = audit(net, {"train": (x[:cut], y[:cut]), "test": (x[cut:], y[cut:])}, verbose=False)
+        flags, real = torch.tensor(found.samples["is_leak"][cut:]), torch.isin(source[cut:], source[:cut])
+        yield f"{kind}, groups of {size}: {flags[real].sum()} of {real.sum()} leaks, {flags[~real].sum()} other flags"
+
+
 def labels(arguments: argparse.Namespace) -> Iterator[str]:
     """CIFAR-10N's first 10,000 images at 64 pixels, through a frozen ResNet-18. The times leave out that pass."""
     table = _table(arguments.truth / "human_labels.csv")
-    pixels = np.stack([Image.open(arguments.cifar10 / row["path"]).convert("RGB") for row in table])
-    x = normalize(torch.tensor(pixels).permute(0, 3, 1, 2) / 255, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
     y = {name: torch.tensor([int(row[f"{name}_label"]) for row in table]) for name in ("aggre", "worse", "clean")}
-    net = resnet18()
-    net.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
-    layers = _rows(net.eval(), (nn.functional.interpolate(x, 64, mode="bilinear"), y["clean"]))
+    layers = _rows(_resnet(), (_for_resnet(_pictures(arguments.cifar10, [row["path"] for row in table])), y["clean"]))
     methods: dict[str, Callable[[Tensor], tuple[Any, Any]]] = {
         "audit": lambda given: _own_labels(layers, given),
         "cleanlab, last layer": lambda given: _cleanlab_labels(layers[-1], given),
@@ -156,14 +213,15 @@ def scale(_: argparse.Namespace) -> Iterator[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.auditing", description=__doc__)
-    parser.add_argument("job", choices=["labels", "leaks", "scale"])
+    jobs = {job.__name__: job for job in (labels, calibration, leaks, groups, scale)}
+    parser.add_argument("job", choices=jobs)
     parser.add_argument("cifar10", type=Path, nargs="?", help="CIFAR-10 as an image folder")
     parser.add_argument("truth", type=Path, nargs="?", help="a folder with human_labels.csv and leaks.csv")
     parser.add_argument("checkpoint", type=Path, nargs="?", help="for leaks, a cifar_cnn that train.py trained")
     parser.add_argument("--out", type=Path, default=Path("outputs/audit"))
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", module="sklearn")
-    for line in {"labels": labels, "leaks": leaks, "scale": scale}[arguments.job](arguments):
+    for line in jobs[arguments.job](arguments):
         print(line, flush=True)
 
 

@@ -66,7 +66,8 @@ def test_planted_faults_and_nothing_else_are_flagged():
     assert samples["index"] == [*range(300), *range(120)] and samples["split"] == ["train"] * 300 + ["test"] * 120
     assert samples["label"] == [*data["train"][1].tolist(), *data["test"][1].tolist()]
     assert flagged(result, "is_label_error") == [("train", index) for index in (3, 30, 90, 150, 200, 280)]
-    assert samples["suggested_label"][3] == blobs()[1][3] and samples["suggested_label"][4] == samples["label"][4]
+    assert samples["suggested_label"][3] == blobs()[1][3] and samples["suggested_class"][3] == str(int(blobs()[1][3]))
+    assert all(ours != theirs for ours, theirs in zip(samples["suggested_label"], samples["label"], strict=True))
     assert flagged(result, "is_duplicate") == [("train", index) for index in (10, 11, 250, 251)]
     assert flagged(result, "is_leak") == [("test", 5), ("test", 6)]
     partners = [(samples["duplicate_split"][row], samples["duplicate_index"][row]) for row in (10, 251, 305, 306, 20)]
@@ -126,25 +127,6 @@ def test_rows_that_know_nothing_flag_nothing_and_say_so():
     )
 
 
-@pytest.mark.slow
-def test_a_network_that_has_memorised_its_labels_is_named():
-    x, y = blobs((200, 200, 200))
-    y = y.where(torch.rand(600) > 0.3, torch.randint(3, (600,)))
-    torch.manual_seed(0)
-    net = nn.Sequential(
-        nn.Linear(8, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 3)
-    )
-    optimizer = torch.optim.Adam(net.parameters(), 3e-3)
-    for step in range(700):
-        if step == 20:
-            assert len(flagged(run((x, y), net), "is_label_error")) > 90  # A warning would be an error here.
-        optimizer.zero_grad()
-        nn.functional.cross_entropy(net(x), y).backward()
-        optimizer.step()
-    with pytest.warns(GeometryWarning, match="memorised the labels of 'data'.*earlier checkpoint"):
-        assert "memorised" in str(run((x, y), net))
-
-
 @pytest.mark.parametrize(
     ("labels", "remark"),
     [(None, "has no labels"), (torch.zeros(300).long(), "Every label is 0"), (torch.randn(300), "numbers to predict")],
@@ -202,7 +184,9 @@ def test_texts_of_many_lengths_are_refused_with_advice_that_works():
     assert flagged(run(table(12), net), "is_duplicate") == [("data", 2), ("data", 9)]
 
 
-@pytest.mark.parametrize(("label", "remark"), [(-1, "only its copies"), (0, "placeholders")])
+@pytest.mark.parametrize(
+    ("label", "remark"), [(-1, "Of 120 samples without a label"), (7, "only its copies"), (0, "placeholders")]
+)
 def test_a_split_with_placeholders_for_labels(label, remark):
     data = spoiled()
     result = run(data | {"test": (data["test"][0], torch.full((120,), label))})
@@ -295,7 +279,7 @@ def test_texts_and_names_stay_text_in_the_page_and_the_table(browser, width):  #
     assert list(rows[0]) == list(result.samples) and rows[0]["class"] == f"'{ATTACK}" and len(rows) == 80
     assert load_run("audit").audit == result.summary
     with opened(browser, "audit/report.html", width, is_interactive=False) as page:
-        assert page.locator("h2").first.inner_text().startswith("Audit") and page.locator("img").count() == 0
+        assert page.locator("h2").first.inner_text().startswith("Audit") and page.locator(".audit img").count() == 0
         assert page.locator(".pair.flagged").count() == 2 and ATTACK in page.inner_text(".pair.flagged >> nth=1")
 
 

@@ -95,6 +95,18 @@ def test_a_stored_run_opens_whole(release):
     assert "not_learning" in Path("report.html").read_text()
 
 
+def assert_contains(loaded, stored):
+    """Every stored value must be there. Later releases may add fields."""
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert_contains(loaded[key], value)
+    elif isinstance(stored, list):
+        for ours, theirs in zip(loaded, stored, strict=True):
+            assert_contains(ours, theirs)
+    else:
+        assert loaded == stored
+
+
 def test_settings_and_audits_open_whole():
     run = load_run(THIRD / "hugging_face")
     assert run.settings == json.loads((THIRD / "hugging_face/geometry/run.json").read_text())["settings"] | {
@@ -103,7 +115,8 @@ def test_settings_and_audits_open_whole():
     assert steps(run) == [0, 4, 8, 12] and run.status == "finished"
     for folder in (THIRD / "audit", THIRD / "indexed"):
         stored = json.loads((folder / "audit.json").read_text())
-        assert json.loads(json.dumps({"format": 1, **asdict(load_run(folder).audit)})) == stored and stored["labels"]
+        assert_contains({"format": 1, **asdict(load_run(folder).audit)}, stored)
+        assert stored["labels"]
     write_report(THIRD / "audit", path="report.html")
     assert "<small>test 3</small>" in Path("report.html").read_text()
 

@@ -8,20 +8,6 @@ from torch import Tensor
 from lightning_geom import audit
 
 
-def kept_rows(samples: dict[str, list], split: str, is_training: bool) -> list[int]:
-    """Return the indices of a split without its leaks, and without all but the first of its duplicates.
-
-    Only training data lose their doubtful labels. Many of those are just hard, and a test needs its hard samples.
-    """
-    rows = [dict(zip(samples, row, strict=True)) for row in zip(*samples.values(), strict=True)]
-    return [
-        row["index"]
-        for row in rows
-        if row["split"] == split and not (is_training and row["is_label_error"]) and not row["is_leak"]
-        if not (row["is_duplicate"] and row["duplicate_index"] < row["index"])
-    ]
-
-
 def accuracy_after_training(x: Tensor, y: Tensor, test_x: Tensor, test_y: Tensor) -> float:
     fit(net := small_mlp(), x, y, 100)
     return float((net(test_x).argmax(1) == test_y).float().mean())
@@ -39,8 +25,8 @@ def main() -> dict[str, float]:
     result = audit(net, data, dirpath="outputs/clean-data", show_fn=lambda batch, index: batch[0][index].view(8, 8))
     print(result)
 
-    kept = kept_rows(result.samples, "train", is_training=True)
-    held_out = test[kept_rows(result.samples, "test", is_training=False)]
+    keep = result.keep()
+    kept, held_out = keep["train"], test[keep["test"]]
     scores = {
         "as given": accuracy_after_training(x[train], labels, x[held_out], y[held_out]),
         "cleaned": accuracy_after_training(x[train][kept], labels[kept], x[held_out], y[held_out]),

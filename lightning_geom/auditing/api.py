@@ -21,19 +21,21 @@ from lightning_geom.probing.samples.labels import LabelFn
 from lightning_geom.reporting.files import set_aside
 from lightning_geom.reporting.html import write_report
 from lightning_geom.reporting.locations import as_argument, locate
-from lightning_geom.reporting.stored import REPORT, SCAN_FILES
+from lightning_geom.reporting.stored import AUDIT_FILES, REPORT
 
 
-def checked_presentation(class_names: ClassNames, show_fn: ShowFn | None) -> Presentation:
+def checked_presentation(
+    class_names: ClassNames, show_fn: ShowFn | None, description: str | None = None
+) -> Presentation:
     check_class_names(class_names)
     check_function("show_fn", show_fn, "dataset", "index")
-    return Presentation(class_names, show_fn)
+    return Presentation(class_names, show_fn, description)
 
 
 def _store(result: Audit, dirpath: str | PathLike[str], writes_report: bool) -> None:
     folder = locate(dirpath)
     with Faults("audit", "nothing", "The result is returned all the same.").tolerating(f"Writing to {folder}"):
-        set_aside(folder, SCAN_FILES)
+        set_aside(folder, AUDIT_FILES)
         write_files(result, folder)
         result.dirpath = as_argument(folder)
         if writes_report:
@@ -47,6 +49,7 @@ def audit(
     dirpath: str | PathLike[str] | None = None,
     class_names: ClassNames = None,
     show_fn: ShowFn | None = None,
+    description: str | None = None,
     layers: Layers = None,
     forward_fn: ForwardFn | None = None,
     label_fn: LabelFn | None = None,
@@ -70,6 +73,7 @@ def audit(
         dirpath: Where `samples.csv` and `report.html` go. By default no file is written.
         class_names: A list by class number, or a mapping. By default, those of the data set or the model.
         show_fn: `(dataset, index)`, to give a text or an image for the report.
+        description: What the data and the weights are, for the top of the report.
         layers: By default, four that end at the features.
         verbose: Whether to say how long it will take, and to show progress.
 
@@ -97,7 +101,7 @@ def audit(
         max_memory_gib=max_memory_gib,
         seed=seed,
     )
-    presentation = checked_presentation(class_names, show_fn)
+    presentation = checked_presentation(class_names, show_fn, description)
     check_module(model)
     splits = as_splits(data)
     runtime = loop_runtime(model)

@@ -5,18 +5,17 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from lightning_geom._errors import Note
-from lightning_geom.auditing import items
 from lightning_geom.auditing.effort import Effort, plan_effort
 from lightning_geom.auditing.examining import Examined, examine_splits
 from lightning_geom.auditing.result import Audit
 from lightning_geom.auditing.showing import ShowFn
 from lightning_geom.auditing.splits import SplitReader
-from lightning_geom.auditing.summary import confusions, summarise
+from lightning_geom.auditing.summary import confusions, describe_model, summarise
 from lightning_geom.auditing.table import sample_table
 from lightning_geom.probing.options import ReadingOptions
 from lightning_geom.probing.reading.names import OneLayer, SpreadLayers
 from lightning_geom.probing.runtime import Runtime
-from lightning_geom.probing.samples.class_names import ClassNames, listed_names, name_classes
+from lightning_geom.probing.samples.class_names import ClassNames
 
 _LAYERS = 4
 
@@ -27,14 +26,12 @@ class Presentation:
 
     class_names: ClassNames = None
     show_fn: ShowFn | None = None
+    description: str | None = None
 
 
 class Audited(NamedTuple):
-    """`names` are those of the classes."""
-
     result: Audit
     examined: Examined
-    names: dict[Any, str]
 
 
 class Auditor:
@@ -87,11 +84,11 @@ class Auditor:
         with ranks.together():
             for split in self.splits:
                 split.refresh()
-            examined = examine_splits(self.splits, self.effort(), say)
+            examined = examine_splits(self.splits, presentation.class_names, self.effort(), say)
             self._warn(examined.warnings)
-            # `label_fn` may give other classes than the data set lists.
-            listed = {} if self._options.label_fn else listed_names(items.dataset_of(self.splits[0].source))
-            names = name_classes(examined.classes, presentation.class_names, listed, self._runtime.model)
-            summary = ranks.broadcast(summarise(examined, names, presentation.show_fn) if ranks.rank == 0 else None)
+            samples = sample_table(examined)
+            subject = [*filter(None, [presentation.description]), describe_model(self._runtime.model)]
+            summary = summarise(examined, samples, subject, presentation.show_fn) if ranks.rank == 0 else None
+            summary = ranks.broadcast(summary)
             assert summary is not None
-            return Audited(Audit(sample_table(examined, names), confusions(examined), summary), examined, names)
+            return Audited(Audit(samples, confusions(examined), summary), examined)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_geom.auditing.examining import usable_labels
 from lightning_geom.auditing.showing import ShowFn, examples
 from lightning_geom.auditing.splits import SplitRows
 from lightning_geom.auditing.summary import SHOWN
@@ -22,7 +21,7 @@ def _hardest_first(points: Hardness) -> list[int]:
 
 def write_boundary_points(folder: Location, split: SplitRows, points: Hardness, names: Mapping[Any, str]) -> None:
     """Write `boundary_points.csv`. If the samples come from files, it also names their files and classes."""
-    indices, labels = usable_indices(split), usable_labels(split) or []
+    indices, labels = usable_indices(split), split.usable_labels() or []
     table = {"index": indices, "label": labels, **boundary_columns(split, points)}
     if split.source.file_name(indices[0]) is not None:
         own = {"file": list(map(split.source.file_name, indices)), "class": [names.get(each, each) for each in labels]}

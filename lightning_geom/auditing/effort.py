@@ -10,8 +10,8 @@ from tqdm.auto import tqdm
 
 from lightning_geom.auditing.splits import SplitReader
 from lightning_geom.functional._class_evidence import CANDIDATES
+from lightning_geom.functional._closeness import NEIGHBOURS
 from lightning_geom.functional._components import WHITENED_COMPONENTS
-from lightning_geom.functional._duplicates import NEIGHBOURS
 from lightning_geom.probing.options import ReadingOptions
 
 _WIDTHS = (1023, 511, 255, 127, 63, 31)

@@ -1,26 +1,28 @@
 """From the splits' readers to all that an audit finds. The ranks share both the pass and the search."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_geom._errors import Note, ProbeError, counted, listed
 from lightning_geom.auditing import items
+from lightning_geom.auditing.classes import JoinedClasses, join_classes
 from lightning_geom.auditing.effort import Effort, Progress
+from lightning_geom.auditing.equality import find_originals
 from lightning_geom.auditing.splits import SplitReader, SplitRows
 from lightning_geom.functional._arithmetic import full_precision
-from lightning_geom.functional._audit import Examination, examine, first_equal
+from lightning_geom.functional._audit import Examination, examine
 from lightning_geom.functional._boundary import Classes
 from lightning_geom.functional._cloud import PointCloud
 from lightning_geom.functional._labels import label_codes
 from lightning_geom.functional._neighbours import Hardness, hardness
 from lightning_geom.functional._shards import Shard
-from lightning_geom.probing.samples.labels import IGNORED
+from lightning_geom.probing.samples.class_names import ClassNames
 
 _WEAK_AGREEMENT = 0.65
 _TOO_LARGE = (
@@ -32,9 +34,21 @@ _AUGMENTED = (
     "Pass the same data with the transform that validation has"
 )
 _MEMORISED = (
-    "The network seems to have memorised the labels of {!r}: it fits nearly all of them, also those that its early "
-    "layers contradict. If it was trained on them, the audit misses most wrong labels. Audit an earlier checkpoint, or "
-    "use a pretrained network that has not seen these labels"
+    "The network may have memorised the labels of {!r}, so they were also judged from its input alone. "
+    "A pretrained network that has not seen these labels may find more errors."
+)
+_UNJUDGED = (
+    "The labels of {!r} could not be judged. The network fits them so well that it may have memorised the wrong ones "
+    "too, and its input alone tells the classes apart too poorly. Audit an earlier checkpoint, or use a pretrained "
+    "network that has not seen these labels. If it does as well on held-out data, add those as a split"
+)
+_HIDDEN = (
+    "The model gets the same input from different samples ({:,} in all), as after a crop, a truncation or an unknown "
+    "script. Among those, near copies could not be looked for. Give the model whole samples"
+)
+_TIGHT = (
+    "Most samples of {} lie as close together as near copies do. They were not flagged as copies, since a class can be "
+    "that tight by nature. If each is one clip or burst, split the data by class or audit them without labels."
 )
 
 
@@ -44,7 +58,6 @@ class Examined:
 
     Attributes:
         starts: The number of each split's first sample, and last their total.
-        classes: The labels that the codes of `found` stand for.
         boundaries: By split, its boundary points among its own usable samples, if they were searched for.
         warnings: What makes the results less reliable.
         remarks: What could not be audited by the nature of the data.
@@ -53,32 +66,33 @@ class Examined:
     splits: list[SplitRows]
     starts: list[int]
     layers: list[str]
-    classes: list[Any]
-    codes: Tensor
+    classes: JoinedClasses
     found: Examination
     boundaries: dict[str, Hardness]
     warnings: list[Note]
     remarks: list[str]
 
 
-def usable_labels(split: SplitRows) -> list[Any] | None:
-    """Return the classes of a split's usable samples. It may have a single class, if other splits have more."""
-    labels = split.labels
-    column = labels.classes or (labels.column if labels.targets is None else None)
-    return None if column is None else [column[sample] for sample in split.usable.tolist()]
-
-
 @full_precision()
-def _boundary_points(split: SplitRows) -> Hardness | None:
+def _boundary_points(split: SplitRows, codes: Tensor) -> Hardness | None:
     """Return a split's boundary points, and free its rows for that. Each rank holds this one layer whole."""
     rows, shard = split.scanned_rows, split.shard
     split.scanned_rows = None
-    if rows is None or split.labels.classes is None:
+    labelled = (codes >= 0).nonzero()[:, 0]
+    if rows is None or len(codes[labelled].unique()) < 2:
         return None
-    cloud = PointCloud(shard.joined(rows).to(shard.device))
-    own = torch.arange(shard.count, device=shard.device).tensor_split(shard.peers.world_size)[shard.peers.rank]
-    found = hardness(cloud, Classes(label_codes(usable_labels(split) or [], cloud.rows)), own)
-    return Hardness(*map(torch.cat, zip(*shard.peers.gather([column.cpu() for column in found]), strict=True)))
+    rows = shard.joined(rows)
+    cloud = PointCloud((rows if len(labelled) == len(codes) else rows[labelled]).to(shard.device))
+    own = torch.arange(len(labelled), device=shard.device).tensor_split(shard.peers.world_size)[shard.peers.rank]
+    found = hardness(cloud, Classes(label_codes(codes[labelled].tolist(), cloud.rows)), own)
+
+    def of_all_samples(parts: Sequence[Tensor]) -> Tensor:
+        column = torch.cat(list(parts))
+        if column.is_floating_point():
+            return column.new_full(codes.shape, math.nan).index_put_((labelled,), column)
+        return torch.full_like(codes, -1).index_put_((labelled,), labelled[column].where(column >= 0, -1))
+
+    return Hardness(*map(of_all_samples, zip(*shard.peers.gather([column.cpu() for column in found]), strict=True)))
 
 
 def _common_layers(splits: Sequence[SplitRows]) -> tuple[list[str], list[Note]]:
@@ -99,45 +113,6 @@ def _common_layers(splits: Sequence[SplitRows]) -> tuple[list[str], list[Note]]:
         f"{problem}. They are compared without {listed(uneven)}, and copies may be missed. Prepare them in the same way"
     )
     return [name for name in widths if name not in uneven], [Note(text)]
-
-
-def _without_placeholders(
-    splits: Sequence[SplitRows], columns: list[list[Any] | None]
-) -> tuple[list[list[Any] | None], list[str]]:
-    """Return the labels without those of a split that has only one, which no other split has, such as -1."""
-    found = [set(column or ()) - {IGNORED} for column in columns]
-    real = set().union(*(own for own in found if len(own) > 1))
-    kept, remarks = [], []
-    for split, column, own in zip(splits, columns, found, strict=True):
-        is_placeholder = len(own) == 1 and bool(real) and not own <= real
-        kept.append([IGNORED] * len(split.usable) if is_placeholder else column)
-        if len(own) == 1 and real:
-            outcome = "only its copies were looked for" if is_placeholder else "its flags may be of placeholders"
-            remarks.append(f"Every label of {split.name!r} is {own.pop()!r}, so {outcome}.")
-    return kept, remarks
-
-
-def _label_codes(splits: Sequence[SplitRows]) -> tuple[list[Any], Tensor, list[str]]:
-    """Return the classes, each sample's number among them or -1, and why any labels are not checked."""
-    columns, remarks = _without_placeholders(splits, [usable_labels(split) for split in splits])
-    present = {label for column in columns for label in column or ()} - {IGNORED}
-    if len({type(label) is str for label in present}) > 1:
-        raise ProbeError("Some splits have names as labels and others numbers. Give all the same, or use `label_fn`.")
-    classes = sorted(present)
-    numbers = {label: number for number, label in enumerate(classes)}
-    codes = [
-        numbers.get(label, -1)
-        for split, column in zip(splits, columns, strict=True)
-        for label in column or [None] * len(split.usable)
-    ]
-    for split in (split for split, column in zip(splits, columns, strict=True) if column is None):
-        reason = "has no labels" if split.labels.targets is None else "has numbers to predict, and no classes"
-        remarks.append(
-            f"{split.name!r} {reason}, so only its copies were looked for. `label_fn` can name class labels."
-        )
-    if len(classes) == 1:
-        remarks.append(f"Every label is {classes[0]!r}, so only copies were looked for. Wrong labels need two classes.")
-    return classes, torch.tensor(codes, device="cpu"), remarks
 
 
 def _left_out(split: SplitRows) -> list[Note]:
@@ -162,9 +137,19 @@ def _weak_rows(found: Examination, codes: Tensor) -> list[str]:
     return [text] if agreement < _WEAK_AGREEMENT else []
 
 
-def examine_splits(readers: Sequence[SplitReader], effort: Effort, say: Callable[[str], object] | None) -> Examined:
+def _doubts(found: Examination, splits: Sequence[SplitRows], classes: JoinedClasses) -> list[str]:
+    remarks = [_MEMORISED.format(splits[k].name) for k in found.memorised if k not in found.unjudged]
+    if found.tight_classes:
+        remarks.append(_TIGHT.format(listed([repr(classes.names[code]) for code in found.tight_classes])))
+    return remarks + _weak_rows(found, classes.codes)
+
+
+def examine_splits(
+    readers: Sequence[SplitReader], class_names: ClassNames, effort: Effort, say: Callable[[str], object] | None
+) -> Examined:
     """Run the model on all splits, and examine their rows. Every rank must call it."""
-    ranks = readers[0].reader.runtime.ranks
+    runtime = readers[0].reader.runtime
+    ranks = runtime.ranks
     warnings = [
         Note(_AUGMENTED.format(each.name)) for each in readers if ranks.broadcast(items.is_augmented(each.source))
     ]
@@ -176,11 +161,13 @@ def examine_splits(readers: Sequence[SplitReader], effort: Effort, say: Callable
         warnings += _left_out(splits[-1])
     progress.finish_pass()
     layers, uneven = _common_layers(splits)
-    for split in splits:
-        if (points := _boundary_points(split)) is not None:
+    starts = list(accumulate((split.shard.count for split in splits), initial=0))
+    # `label_fn` may give other classes than the data sets list.
+    classes = join_classes(splits, class_names, runtime.model, uses_lists=readers[0].reader.options.label_fn is None)
+    for split, codes in zip(splits, classes.codes.tensor_split(starts[1:-1]), strict=True):
+        if (points := _boundary_points(split, codes)) is not None:
             boundaries[split.name] = points
 
-    starts = list(accumulate((split.shard.count for split in splits), initial=0))
     numbers = torch.cat([split.shard.numbers + start for split, start in zip(splits, starts, strict=False)])
     shard = Shard(numbers, starts[-1], ranks, splits[0].shard.device)
     rows = [
@@ -188,19 +175,26 @@ def examine_splits(readers: Sequence[SplitReader], effort: Effort, say: Callable
         for name in layers
     ]
     split_numbers = torch.cat([torch.full_like(split.usable, number) for number, split in enumerate(splits)])
-    classes, codes, remarks = _label_codes(splits)
-    originals = first_equal(torch.cat([split.hashes for split in splits]))
+    originals = find_originals(splits, starts)
     own_accuracies = [split.own_accuracy for split in splits]
     with progress.bar("searching", len(numbers) * shard.count, "pairs") as bar:
         found = examine(
-            shard, rows, originals, split_numbers, codes, own_accuracies, bar.update if effort.searches else None
+            shard,
+            rows,
+            originals,
+            split_numbers,
+            classes.codes,
+            own_accuracies,
+            bar.update if effort.searches else None,
         )
-    warnings += uneven + [Note(_MEMORISED.format(splits[number].name)) for number in found.memorised]
+    warnings += uneven + [Note(_UNJUDGED.format(splits[number].name)) for number in found.unjudged]
+    if hidden := int(originals.are_hidden().sum()):
+        warnings.append(Note(_HIDDEN.format(hidden)))
     if not effort.searches:
         warnings.append(Note(_TOO_LARGE.format(shard.count)))
-    remarks += _weak_rows(found, codes)
-    if skipped := [repr(split.name) for split in splits if split.labels.classes and split.name not in boundaries]:
+    remarks = classes.remarks + _doubts(found, splits, classes)
+    if skipped := [repr(split.name) for split in splits if split.labels.classes and not effort.scans[split.name]]:
         remarks.append(
             f"The boundary points of {listed(skipped)} would take too much time or memory, and are left out."
         )
-    return Examined(splits, starts, layers, classes, codes, found, boundaries, warnings, remarks)
+    return Examined(splits, starts, layers, classes, found, boundaries, warnings, remarks)

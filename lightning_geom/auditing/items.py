@@ -1,18 +1,23 @@
-"""Looking at single items of a data set: their text, and whether they are random."""
+"""Looking at single items of a data set: their texts and pictures, and whether they are random."""
 
-import hashlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from copy import copy
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
+from torch.utils.data import Subset
 
+from lightning_geom._pictures import UNREADABLE, as_rgb
 from lightning_geom.probing.samples.batches import LABEL_NAMES, fields, main_field, primary, tensors
 from lightning_geom.probing.samples.sources import LoaderSource, Source
 
-_TEXT_KEYS = re.compile(r"text|sentence|question|premise|hypothesis|review|content|title|query")
+# Fields that say something about a sample, and are no part of it.
+_ABOUT_A_SAMPLE = re.compile(r"(.*_)?((u?u|gu)?id|idx|url|path|file|filename|date|split|category|class)")
 _COMPARED_SAMPLES = 8
 
 
@@ -21,35 +26,50 @@ def dataset_of(source: Source) -> Any:
     return source.loader.dataset if isinstance(source, LoaderSource) else source.batch
 
 
-def _text_of(item: Any) -> str | None:
-    if isinstance(item, str):
-        return item
-    parts = item.items() if isinstance(item, Mapping) else enumerate(item) if isinstance(item, list | tuple) else ()
-    strings = [(key, value) for key, value in parts if isinstance(value, str) and key not in LABEL_NAMES]
-    named = [value for key, value in strings if key == 0 or _TEXT_KEYS.search(str(key))]
-    return " | ".join(named) if named else None
+def _parts(item: Any) -> dict[Any, Any]:
+    """Return the parts that make up a sample. The last of a tuple is its label."""
+    if isinstance(item, list | tuple):
+        return dict(enumerate(item[:-1] or item))
+    return {
+        key: value
+        for key, value in (fields(item) if hasattr(item, "keys") else {0: item}).items()
+        if key not in LABEL_NAMES and not _ABOUT_A_SAMPLE.fullmatch(str(key).lower())
+    }
 
 
-def texts(source: Source, indices: Sequence[Any]) -> Iterator[str | None]:
-    """Yield each item's own text: a field with a usual name for that, or a string that comes first."""
+def contents(source: Source, indices: Sequence[Any]) -> Iterator[list[Any]]:
+    """Yield the parts of each item as the data set has them, before any collating."""
     if not isinstance(source, LoaderSource):
-        columns = {key: value for key, value in fields(source.batch).items() if isinstance(value, list | tuple)}
-        yield from (_text_of({key: column[index] for key, column in columns.items()}) for index in indices)
+        columns = {key: value for key, value in _parts(source.batch).items() if hasattr(value, "__len__")}
+        size = len(source.indices)
+        yield from ([column[index] for column in columns.values() if len(column) == size] for index in indices)
         return
     with source.left_as_it_is():
         for index in indices:
-            text = None
+            parts = []
             with suppress(Exception):  # The pass reports a sample that cannot be read.
-                text = _text_of(source.loader.dataset[index])
-            yield text
+                parts = list(_parts(source.loader.dataset[index]).values())
+            yield parts
 
 
-def text_hash(text: str | None) -> int | None:
-    """Return one number for all texts that differ only in case, spaces and punctuation, or None if nothing is left."""
-    if not (words := re.findall(r"\w+", (text or "").casefold())):
-        return None
-    digest = hashlib.blake2b(" ".join(words).encode(errors="backslashreplace"), digest_size=8).digest()
-    return int.from_bytes(digest, "little", signed=True)
+def texts(parts: Sequence[Any]) -> list[str]:
+    return [part for part in parts if isinstance(part, str)]
+
+
+def picture(source: Source, index: Any, parts: Sequence[Any]) -> Image.Image | None:
+    """Return a sample's whole picture, before any crop: from its item, or from the file that the data set lists."""
+    with suppress(*UNREADABLE):
+        if images := [part for part in parts if isinstance(part, Image.Image)]:
+            return as_rgb(images[0])
+        if (name := source.file_name(index)) is not None:
+            dataset = dataset_of(source)
+            while isinstance(dataset, Subset):
+                dataset = dataset.dataset
+            root = getattr(dataset, "root", None)
+            inside = Path(root if isinstance(root, str | PathLike) else "", name)
+            with Image.open(inside if inside.exists() else name) as file:
+                return as_rgb(file)
+    return None
 
 
 def is_augmented(source: Source) -> bool:

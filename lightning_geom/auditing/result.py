@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from lightning_geom._errors import counted
-from lightning_geom.auditing.table import Table
-from lightning_geom.functional._audit import FLAGGED, Confusion
+from lightning_geom.auditing.cleaning import Table, reasons
+from lightning_geom.functional._audit import Confusion
+from lightning_geom.functional._memorising import FLAGGED
 from lightning_geom.reporting.files import csv_text, replace_file
 from lightning_geom.reporting.locations import Location, locate
 from lightning_geom.reporting.stored import SAMPLES, write_audit
@@ -24,8 +25,11 @@ def _named(example: Example) -> str:
 
 def _count_line(split: SplitCounts, is_first: bool) -> str:
     parts = [] if split.label_errors is None else [counted(split.label_errors, "likely label error")]
+    if not split.is_judged:
+        parts = ["labels could not be judged" + (f" ({split.label_errors:,} stand out)" if split.label_errors else "")]
     parts += [counted(split.duplicates, "duplicate"), *([] if is_first else [counted(split.leaks, "leak")])]
     parts += [f"{split.left_out} left out"] if split.left_out else []
+    parts += [f"{split.dropped:,} to drop"] if split.dropped else []
     return f"  {split.name}: {split.samples:,} samples, {', '.join(parts)}"
 
 
@@ -35,7 +39,11 @@ def _count_lines(summary: AuditSummary) -> list[str]:
 
 
 def _pair_lines(title: str, pairs: list[ClosePair]) -> list[str]:
-    flagged = [f"  {_named(pair.sample)} and {_named(pair.other)}" for pair in pairs if pair.is_flagged]
+    flagged = [
+        f"  {_named(pair.sample)} and {_named(pair.other)}" + (f", of a group of {pair.size}" if pair.size > 2 else "")
+        for pair in pairs
+        if pair.is_flagged
+    ]
     return [title, *flagged[:_PRINTED]] if flagged else []
 
 
@@ -54,6 +62,24 @@ class Audit:
     confused_classes: list[Confusion]
     summary: AuditSummary
     dirpath: Any = None
+
+    def keep(self, threshold: float | None = None) -> dict[str, list[Any]]:
+        """Return, for each split, the indices of the samples to keep. No file is touched.
+
+        One sample of each group of copies stays: in the earliest split, the one whose label is likeliest right.
+        Unreadable samples go, and so do the training samples whose label is probably wrong.
+
+        Args:
+            threshold: A label goes if its probability of being wrong is above this. By default 0.5, and 1 keeps all.
+        """
+        threshold = FLAGGED if threshold is None else threshold
+        if not 0 <= threshold <= 1:
+            raise ValueError(f"`threshold` is a probability, so it must be from 0 to 1, got {threshold!r}.")
+        kept: dict[str, list[Any]] = {split: [] for split in self.samples["split"]}
+        for row, reason in enumerate(reasons(self.samples, threshold)):
+            if not reason:
+                kept[self.samples["split"][row]].append(self.samples["index"][row])
+        return kept
 
     def __repr__(self) -> str:
         summary = self.summary

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor, nn
@@ -124,6 +125,10 @@ class RowCollector:
                 hashes = self._hash(tensor, mask).view(len(samples), -1)
                 hashes = (hashes * torch.arange(1, 2 * hashes.shape[1], 2, device=hashes.device)).sum(1)
                 self.hashes[name] = self._stored(self.hashes.get(name), samples, hashes)
+
+    def joined_hashes(self) -> Tensor:
+        """Return one number for all inputs of each sample."""
+        return reduce(lambda joined, own: 3 * joined + own, self.hashes.values(), torch.zeros_like(self.numbers))
 
     def agree_on_widths(self, ranks: Ranks) -> None:
         """Give a rank that had no batch empty tensors of the first rank's shapes."""

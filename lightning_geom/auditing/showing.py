@@ -2,7 +2,10 @@
 
 import base64
 import io
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
+from functools import partial
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,25 +14,28 @@ from PIL import Image
 from torch import Tensor
 
 from lightning_geom._errors import describe
+from lightning_geom._pictures import as_rgb
 from lightning_geom.auditing import items
-from lightning_geom.auditing.examining import usable_labels
 from lightning_geom.auditing.splits import SplitRows
-from lightning_geom.probing.samples.batches import main_field, primary, tensors
-from lightning_geom.probing.samples.sources import LoaderSource
+from lightning_geom.probing.samples.batches import Batch, main_field, primary, tensors
+from lightning_geom.probing.samples.sources import LoaderSource, Source
 from lightning_geom.probing.state.randomness import kept_randomness
 from lightning_geom.reporting.stored_audit import Example
 
 ShowFn = Callable[[Any, Any], Any]
 
-_THUMBNAIL_PIXELS = 128
+_LARGE_PIXELS, _SMALL_PIXELS, _LOSSLESS_PIXELS = 384, 128, 64
 _MOST_CHARACTERS = 400
 _SHOWN_VALUES = 8
 
 
 def _as_image(value: Any) -> Image.Image | None:
     if isinstance(value, Image.Image):
-        return value.convert("RGB")
-    pixels = torch.tensor(value, device="cpu") if isinstance(value, np.ndarray) else value
+        return as_rgb(value)
+    if isinstance(value, PathLike):
+        with Image.open(Path(value)) as file:
+            return as_rgb(file)
+    pixels = torch.from_numpy(value.astype(np.float32)) if isinstance(value, np.ndarray) else value
     if (
         not isinstance(pixels, Tensor)
         or pixels.ndim not in (2, 3)
@@ -39,31 +45,41 @@ def _as_image(value: Any) -> Image.Image | None:
         return None
     pixels = pixels.detach().cpu().float().nan_to_num()
     pixels = pixels[None] if pixels.ndim == 2 else pixels
-    if pixels.shape[0] in (1, 3):
+    if pixels.shape[0] in (1, 3, 4) and pixels.shape[-1] not in (1, 3):
         pixels = pixels.movedim(0, -1)  # Pillow needs the channels last.
-    if pixels.shape[-1] not in (1, 3):
+    if pixels.shape[-1] not in (1, 3, 4):
         return None
     # The data's normalisation is unknown, so the values are stretched to the full range of brightness.
     pixels = (pixels - pixels.min()) / (pixels.max() - pixels.min()).clamp(min=1e-12)
-    return Image.fromarray((255 * pixels).round().byte().expand(-1, -1, 3).contiguous().numpy())
+    return as_rgb(Image.fromarray((255 * pixels).round().byte().squeeze(-1).contiguous().numpy()))
 
 
-def _png(image: Image.Image) -> str:
-    image.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
-    buffer = io.BytesIO()
-    image.save(buffer, "PNG")
-    return base64.b64encode(buffer.getvalue()).decode()
+def _encoded(image: Image.Image, pixels: int) -> dict[str, Any]:
+    """Return the field of an `Example` that holds this picture. A small one loses nothing."""
+    image.thumbnail((pixels, pixels))
+    kind, buffer = "png" if max(image.size) <= _LOSSLESS_PIXELS else "jpeg", io.BytesIO()
+    image.save(buffer, kind, quality=85)
+    return {kind: base64.b64encode(buffer.getvalue()).decode()}
 
 
 def plain_text(text: object) -> str:
     """Return text that can be stored. A name from a file system may hold bytes that are not UTF-8."""
-    text = str(text).encode(errors="backslashreplace").decode()
+    return str(text).encode(errors="backslashreplace").decode()
+
+
+def plain_index(index: Any) -> Any:
+    return index if isinstance(index, int) else plain_text(index)
+
+
+def _shortened(text: str) -> str:
     return text if len(text) <= _MOST_CHARACTERS else f"{text[: _MOST_CHARACTERS - 1]}…"
 
 
-def _default_view(batch: Any, text: str | None) -> Any:
-    """Return the image of a batch of one sample, or else its text, or else its first numbers."""
-    inputs = tensors(main_field(primary(batch)))[:1]
+def _default_view(source: Source, index: Any, batch: Batch, parts: list[Any]) -> Any:
+    """Return a sample's whole picture, or else the image in its batch of one, its texts or its first numbers."""
+    if (image := items.picture(source, index, parts)) is not None:
+        return image
+    inputs, text = tensors(main_field(primary(batch.load())))[:1], " | ".join(items.texts(parts)) or None
     if inputs and inputs[0].ndim == 4 and (image := _as_image(inputs[0][0])) is not None:
         return image
     if text is not None or not inputs or inputs[0].layout != torch.strided or inputs[0].is_nested:
@@ -73,37 +89,48 @@ def _default_view(batch: Any, text: str | None) -> Any:
     return " ".join(shown) + " …" * (len(values) > _SHOWN_VALUES)
 
 
-def _given_view(show_fn: ShowFn, dataset: Any, index: Any) -> Any:
+def _shown(view: Callable[[], Any], pixels: int, culprit: str) -> dict[str, Any]:
+    """Return the fields of an `Example` that show what `view` gives."""
     try:
-        value = show_fn(dataset, index)
+        value = view()
+        if (image := _as_image(value)) is not None:
+            return _encoded(image, pixels)
+        return {"text": None if value is None else _shortened(plain_text(value))}
     except Exception as error:  # The audit is done by now, and must not be lost.
-        return f"`show_fn` failed: {describe(error)}"
-    return _as_image(value) or value
+        return {"text": _shortened(plain_text(f"{culprit} failed: {describe(error)}"))}
 
 
 def examples(
-    split: SplitRows, numbers: Iterable[int], names: Mapping[Any, str], show_fn: ShowFn | None
+    split: SplitRows,
+    numbers: Iterable[int],
+    names: Mapping[Any, str],
+    show_fn: ShowFn | None,
+    large: Container[int] = (),
 ) -> dict[int, Example]:
-    """Read these of a split's usable samples again, and return them as they are shown."""
-    source, labels = split.source, usable_labels(split)
+    """Read these of a split's usable samples again, and return them as they are shown, some of them `large`."""
+    source, labels = split.source, split.usable_labels()
     numbers = sorted(set(numbers))
     indices = [source.indices[int(split.usable[number])] for number in numbers]
+    sizes = [_LARGE_PIXELS if number in large else _SMALL_PIXELS for number in numbers]
     if show_fn is None:
-        texts = list(items.texts(source, indices))
-        batches = list(source.read([[index] for index in indices]))
-        views = [_default_view(batch.load(), text) for batch, text in zip(batches, texts, strict=True)]
+        batches, contents = list(source.read([[index] for index in indices])), list(items.contents(source, indices))
+        views = [
+            _shown(partial(_default_view, source, index, batch, parts), size, "Showing it")
+            for index, batch, parts, size in zip(indices, batches, contents, sizes, strict=True)
+        ]
     else:
         with source.left_as_it_is() if isinstance(source, LoaderSource) else kept_randomness(torch.device("cpu")):
-            views = [_given_view(show_fn, items.dataset_of(source), index) for index in indices]
-    found = {}
-    for number, index, view in zip(numbers, indices, views, strict=True):
-        file = source.file_name(index)
-        found[number] = Example(
-            index=index if isinstance(index, int) else plain_text(index),  # type: ignore[arg-type]
-            label="" if labels is None else plain_text(names.get(labels[number], labels[number])),
-            png=_png(view) if isinstance(view, Image.Image) else None,
-            text=None if view is None or isinstance(view, Image.Image) else plain_text(view),
-            file=file and plain_text(file),
+            views = [
+                _shown(partial(show_fn, items.dataset_of(source), index), size, "`show_fn`")
+                for index, size in zip(indices, sizes, strict=True)
+            ]
+    return {
+        number: Example(
+            index=plain_index(index),
+            label="" if labels is None else plain_text(names.get(labels[number], "")),
+            file=(file := source.file_name(index)) and plain_text(file),
             split=plain_text(split.name),
+            **view,
         )
-    return found
+        for number, index, view in zip(numbers, indices, views, strict=True)
+    }

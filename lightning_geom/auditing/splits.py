@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_geom._errors import Note, ProbeError
-from lightning_geom.auditing import items
 from lightning_geom.auditing.rows import RowCollector
 from lightning_geom.functional._shards import Shard
 from lightning_geom.probing.data import ProbeData
@@ -85,6 +84,7 @@ class SplitRows:
         rows: This rank's usable rows by layer, the inputs first.
         scanned_rows: The same at the layer `scanned`, as a scan reads it, if they were kept.
         hashes: For all usable samples, a number that is the same for equal inputs.
+        takes_tokens: Whether the model gets token ids.
         own_accuracy: The balanced accuracy of the model's own predictions, or NaN if it has no head for these labels.
     """
 
@@ -98,7 +98,13 @@ class SplitRows:
     scanned: str
     scanned_rows: Tensor | None
     hashes: Tensor
+    takes_tokens: bool
     own_accuracy: float
+
+    def usable_labels(self) -> list[Any] | None:
+        """Return the classes of the usable samples. There may be a single class, if other splits have more."""
+        column = self.labels.classes or (self.labels.column if self.labels.targets is None else None)
+        return None if column is None else [column[sample] for sample in self.usable.tolist()]
 
 
 class SplitReader:
@@ -143,32 +149,13 @@ class SplitReader:
         plan = self.reader.plan
         return next(layer for layer in plan.layers if layer.name == (self._scanned or plan.features))
 
-    @property
-    def has_texts(self) -> bool:
-        """Whether the model gets token ids, and the items still have the text that those were made from."""
-        plan = self.reader.plan
-        takes_tokens = all(layer.name not in plan.raw_inputs for layer in plan.layers if layer.is_input)
-        return takes_tokens and any(list(items.texts(self.source, self.source.indices[:2])))
-
-    def _hashes(self, collector: RowCollector) -> Tensor:
-        hashes = torch.zeros_like(collector.numbers)
-        for of_input in collector.hashes.values():
-            hashes = 3 * hashes + of_input
-        if self.has_texts:
-            indices = [self.source.indices[number] for number in collector.numbers.tolist()]
-            by_text = [items.text_hash(text) for text in items.texts(self.source, indices)]
-            merged = [
-                ours if ours is not None else theirs for ours, theirs in zip(by_text, hashes.tolist(), strict=True)
-            ]
-            hashes = hashes.new_tensor(merged)
-        return hashes
-
     def read(self, most_features: int, keeps_scanned: bool, advance: Callable[[int], object]) -> SplitRows:
         reader, scanned = self.reader, self.scanned_layer.name
         runtime, size, options = reader.runtime, reader.probe.size, reader.options
         kept = (scanned, options.sketch()) if keeps_scanned else None
         collector = RowCollector(own_samples(runtime, reader.probe), most_features, kept, options.seed, advance)
-        names = [layer.name for layer in reader.plan.layers]
+        plan = reader.plan
+        names = [layer.name for layer in plan.layers]
         problems = reader.visit(names, collector)
         collector.agree_on_widths(runtime.ranks)
         assert reader.labels is not None
@@ -198,5 +185,6 @@ class SplitReader:
             scanned=scanned,
             scanned_rows=None if collector.scanned_rows is None else usable(collector.scanned_rows),
             own_accuracy=reader.score.predictions.get("balanced_accuracy", math.nan),
-            hashes=shard.joined(usable(self._hashes(collector))),
+            hashes=shard.joined(usable(collector.joined_hashes())),
+            takes_tokens=any(layer.is_input and layer.name not in plan.raw_inputs for layer in plan.layers),
         )

@@ -1,17 +1,17 @@
 """The table of an audit, with a row for each sample."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from lightning_geom.auditing.examining import Examined, usable_labels
+from lightning_geom.auditing.cleaning import Table, reasons
+from lightning_geom.auditing.examining import Examined
 from lightning_geom.auditing.splits import SplitRows
-from lightning_geom.functional._audit import FLAGGED
+from lightning_geom.functional._label_noise import Verdicts
+from lightning_geom.functional._memorising import FLAGGED
 from lightning_geom.functional._neighbours import Hardness
-
-Table = dict[str, list[Any]]
 
 _NO_BOUNDARY = {
     "farthest_intra_index": -1,
@@ -21,7 +21,7 @@ _NO_BOUNDARY = {
     "closest_inter_label": "",
     "score": math.nan,
 }
-# What a sample that is left out has in each column.
+# What a sample that is left out has in each column but those of names.
 _MISSING = {
     "label_error_probability": math.nan,
     "is_label_error": False,
@@ -31,6 +31,7 @@ _MISSING = {
     "duplicate_split": "",
     "duplicate_index": -1,
     "duplicate_score": math.nan,
+    "duplicate_group": -1,
     **_NO_BOUNDARY,
 }
 
@@ -51,62 +52,92 @@ def boundary_columns(split: SplitRows, points: Hardness) -> Table:
         "farthest_intra_distance": points.farthest_intra.tolist(),
         "closest_inter_index": _picked(indices, points.closest_inter_index, -1),
         "closest_inter_distance": points.closest_inter.tolist(),
-        "closest_inter_label": _picked(usable_labels(split) or [], points.closest_inter_index, ""),
+        "closest_inter_label": _picked(split.usable_labels() or [], points.closest_inter_index, ""),
         "score": points.score.tolist(),
     }
 
 
-def _usable_columns(examined: Examined) -> Table:
-    """Return the results for the usable samples of all splits."""
-    columns: Table = {}
-    if (verdicts := examined.found.verdicts) is not None:
-        is_flagged = verdicts.probability > FLAGGED
-        columns["label_error_probability"] = verdicts.probability.tolist()
-        columns["is_label_error"] = is_flagged.tolist()
-        columns["suggested_label"] = _picked(
-            examined.classes, verdicts.alternative.where(is_flagged, examined.codes), None
-        )
+def _label_columns(examined: Examined, verdicts: Verdicts) -> Table:
+    classes = examined.classes
+    alternatives = verdicts.alternative.tensor_split(examined.starts[1:-1])
+    return {
+        "label_error_probability": verdicts.probability.tolist(),
+        "is_label_error": (verdicts.probability > FLAGGED).tolist(),
+        "suggested_label": [
+            label
+            for own, codes in zip(classes.own_labels, alternatives, strict=True)
+            for label in _picked(own, codes, None)
+        ],
+    }
+
+
+def _copy_columns(examined: Examined) -> Table:
     copies, splits = examined.found.copies, examined.splits
-    columns["is_duplicate"] = copies.is_duplicate.tolist()
-    columns["is_leak"] = copies.is_leak.tolist()
-    columns["duplicate_split"] = _picked(
-        [split.name for split in splits for _ in range(split.shard.count)], copies.partner, ""
-    )
-    columns["duplicate_index"] = _picked(
-        [index for split in splits for index in usable_indices(split)], copies.partner, -1
-    )
-    columns["duplicate_score"] = copies.score.tolist()
-    for split in splits if verdicts is not None else ():
+    return {
+        "is_duplicate": copies.is_duplicate.tolist(),
+        "is_leak": copies.is_leak.tolist(),
+        "duplicate_split": _picked(
+            [split.name for split in splits for _ in range(split.shard.count)], copies.partner, ""
+        ),
+        "duplicate_index": _picked([index for split in splits for index in usable_indices(split)], copies.partner, -1),
+        "duplicate_score": copies.score.tolist(),
+    }
+
+
+def _all_boundary_columns(examined: Examined) -> Table:
+    columns: Table = {name: [] for name in _NO_BOUNDARY}
+    for split in examined.splits:
         points = examined.boundaries.get(split.name)
         own = {} if points is None else boundary_columns(split, points)
         for name, nothing in _NO_BOUNDARY.items():
-            columns.setdefault(name, []).extend(own.get(name, [nothing] * split.shard.count))
+            columns[name] += own.get(name, [nothing] * split.shard.count)
     return columns
+
+
+def _group_numbers(leaders: Tensor) -> Tensor:
+    """Number the groups of copies from 0, and give -1 to a sample that has no copy."""
+    has_copies = leaders.bincount(minlength=len(leaders)) > 1
+    return (has_copies.cumsum(0) - 1)[leaders].where(has_copies[leaders], -1)
 
 
 def _given_labels(split: SplitRows) -> list[Any]:
     """Return a label for every sample. One that could not be read came with another's."""
-    labels = dict(zip(split.usable.tolist(), usable_labels(split) or (), strict=False))
+    labels = dict(zip(split.usable.tolist(), split.usable_labels() or (), strict=False))
     return [labels.get(sample) for sample in range(len(split.source.indices))]
 
 
-def sample_table(examined: Examined, names: Mapping[Any, str]) -> Table:
-    """Return the columns of `Audit.samples`. `names` are those of the classes."""
-    splits = examined.splits
+def sample_table(examined: Examined) -> Table:
+    """Return the columns of `Audit.samples`."""
+    splits, classes = examined.splits, examined.classes
+    verdicts, copies = examined.found.verdicts, examined.found.copies
+    problems = [split.problems.get(sample, "") for split in splits for sample in range(len(split.source.indices))]
     table: Table = {
         "split": [split.name for split in splits for _ in range(len(split.source.indices))],
         "index": [index for split in splits for index in split.source.indices],
     }
-    if examined.classes:
+
+    def add(of_usable_samples: Table) -> None:
+        for name, column in of_usable_samples.items():
+            values = iter(column)
+            table[name] = [_MISSING.get(name, "") if problem else next(values) for problem in problems]
+
+    if classes.labels:
         table["label"] = [label for split in splits for label in _given_labels(split)]
-    problems = [split.problems.get(sample, "") for split in splits for sample in range(len(split.source.indices))]
-    for name, column in _usable_columns(examined).items():
-        values = iter(column)
-        table[name] = [_MISSING[name] if problem else next(values) for problem in problems]
-    if any(name != str(label) for label, name in names.items()):
-        table["class"] = [names.get(label, "") for label in table["label"]]
+    add({} if verdicts is None else _label_columns(examined, verdicts))
+    add(_copy_columns(examined))
+    add({} if verdicts is None else _all_boundary_columns(examined))
+    by_name: Table = {}
+    if classes.names != list(map(str, classes.labels)):
+        add({"class": (names := _picked(classes.names, classes.codes, ""))})
+        by_name["duplicate_class"] = _picked(names, copies.partner, "")
+    if verdicts is not None:
+        by_name["suggested_class"] = _picked(classes.names, verdicts.alternative, "")
     if any(split.source.file_name(split.source.indices[0]) for split in splits):
         table["file"] = [split.source.file_name(index) or "" for split in splits for index in split.source.indices]
+        files = [file for file, problem in zip(table["file"], problems, strict=True) if not problem]
+        by_name["duplicate_file"] = _picked(files, copies.partner, "")
     if any(problems):
         table["problem"] = problems
-    return table
+    add(by_name | {"duplicate_group": _group_numbers(copies.group).tolist()})
+    why = reasons(table, FLAGGED)
+    return table | {"keep": [not reason for reason in why], "reason": why}

@@ -30,7 +30,7 @@ from lightning_geom.probing.samples.labels import LabelFn
 from lightning_geom.probing.state.guard import unbuilt_modules
 from lightning_geom.reporting.files import set_aside
 from lightning_geom.reporting.html import write_report
-from lightning_geom.reporting.stored import REPORT, SCAN_FILES, write_hardest
+from lightning_geom.reporting.stored import AUDIT_FILES, REPORT, SCAN_FILES, write_hardest
 
 _ONLY_AT_THE_END = "Epochs may end at different steps on different ranks, so the only scan is at the end"
 _NO_LABELS = "Found no class labels in the data, so only copies are looked for. Name the labels with `label_fn`"
@@ -181,7 +181,8 @@ class BoundaryScan(GuardedCallback):
             if trainer.is_global_zero:
                 self._locate(trainer)
                 if self._dirpath is not None:
-                    set_aside(self._dirpath, SCAN_FILES)
+                    # The report of a stored run is rewritten from its files, with the audit in it.
+                    set_aside(self._dirpath, SCAN_FILES if (self._dirpath / "run.json").exists() else AUDIT_FILES)
             self._dirpath = ranks.broadcast(self._dirpath)
 
     def _splits(self, trainer: Trainer) -> dict[str, Any]:
@@ -241,8 +242,8 @@ class BoundaryScan(GuardedCallback):
                 self._report(trainer, audited)
 
     def _report(self, trainer: Trainer, audited: Audited) -> None:
-        result, examined, names = audited
-        split = examined.splits[0]
+        result, examined = audited
+        split, names = examined.splits[0], examined.classes.names_in(0)
         hardest = None
         if (points := examined.boundaries.get(split.name)) is not None:
             self._say(f"{type(self).__name__} ranked {split.shard.count} samples at {split.scanned}")

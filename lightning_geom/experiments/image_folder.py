@@ -17,20 +17,20 @@ from lightning_geom.experiments.splits import Samples, Splits
 log = logging.getLogger(__name__)
 
 _CACHE_BYTES = 2**30
-_TRAINING = ("train", "training")
-_HELD_OUT = ("val", "valid", "validation", "test", "testing")
+TRAINING = ("train", "training")
+HELD_OUT = ("val", "valid", "validation", "test", "testing")
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "GIF", "WEBP", "AVIF", "PPM", "JPEG2000", "TGA")
 
 
-class _Files:
-    def __init__(self, paths: list[Path], size: int, scales: dict[str, float]) -> None:
-        self.paths, self.size, self.scales = paths, size, scales
+class ImageFiles:
+    def __init__(self, paths: list[Path], size: int, scales: dict[str, float], crops: bool = True) -> None:
+        self.paths, self.size, self.scales, self.crops = paths, size, scales, crops
 
     def __getitem__(self, index: int) -> Tensor:
-        return read_image(self.paths[index], self.size, self.scales)
+        return read_image(self.paths[index], self.size, self.scales, self.crops)
 
 
-def _visible_files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+def visible_files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     """Links are followed, unless they lead back to a folder `above`."""
     above |= {folder.resolve()}
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
@@ -40,16 +40,19 @@ def _visible_files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterat
         if not entry.is_dir():
             yield path
         elif path.resolve() not in above:
-            yield from _visible_files(path, above)
+            yield from visible_files(path, above)
+
+
+def is_image(path: Path) -> bool:
+    return Image.registered_extensions().get(path.suffix.lower()) in _FORMATS
 
 
 def _list_images(split: Path) -> list[tuple[Path, str]]:
-    suffixes = {suffix for suffix, kind in Image.registered_extensions().items() if kind in _FORMATS}
     found, skipped = [], Counter[str]()
-    for path in _visible_files(split):
+    for path in visible_files(split):
         if path.parent == split:
             skipped["outside class folders"] += 1
-        elif path.suffix.lower() in suffixes:
+        elif is_image(path):
             found.append((path, path.relative_to(split).parts[0]))
         else:
             skipped[path.suffix.lower() or "with no suffix"] += 1
@@ -70,14 +73,14 @@ def _lazy_samples(
     root: Path, found: list[tuple[Path, str]], classes: list[str], size: int, scales: dict[str, float]
 ) -> Samples:
     numbers = {name: number for number, name in enumerate(classes)}
-    files = _Files([path for path, _ in found], size, scales)
+    files = ImageFiles([path for path, _ in found], size, scales)
     names = [path.relative_to(root).as_posix() for path in files.paths]
-    return Samples(files, [numbers[name] for _, name in found], classes, names)
+    return Samples(files, [numbers[name] for _, name in found], classes, names, root)
 
 
 def image_folder(root: Path, size: int) -> Splits:
     """The training split may be missing, for measuring alone."""
-    training, held_out = _split_folder(root, _TRAINING), _split_folder(root, _HELD_OUT)
+    training, held_out = _split_folder(root, TRAINING), _split_folder(root, HELD_OUT)
     if held_out is None:
         raise UsageError(
             f"Found neither val/ nor test/ in {root.absolute()}. "
@@ -103,15 +106,3 @@ def image_folder(root: Path, size: int) -> Splits:
         return lazy
 
     return Splits(root.resolve().name, samples(train) if train else None, samples(val))
-
-
-def all_splits(root: Path, size: int) -> dict[str, Samples]:
-    """Return every split of a folder by name, or the folder itself if it holds classes. No image is read yet."""
-    if not root.is_dir():
-        raise UsageError(f"{root.absolute()} is no folder. Set data.root to one that has a folder for each class.")
-    folders = [folder for name in (*_TRAINING, *_HELD_OUT) if (folder := _split_folder(root, (name,)))]
-    listed = {folder.name: _list_images(folder) for folder in folders} or {"images": _list_images(root)}
-    everything = [entry for found in listed.values() for entry in found]
-    classes = sorted({name for _, name in everything})
-    scales = full_scales([path for path, _ in everything], skips_unreadable=True)
-    return {name: _lazy_samples(root, found, classes, size, scales) for name, found in listed.items()}

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,9 +13,17 @@ from torch.utils.data import Dataset
 class Samples(Dataset[tuple[Tensor, int]]):
     """Images as C x H x W bytes, or float vectors. `inputs` is a tensor, or loads them on demand."""
 
-    def __init__(self, inputs: Any, targets: Sequence[int], classes: Sequence[Any], files: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        inputs: Any,
+        targets: Sequence[int],
+        classes: Sequence[Any],
+        files: Sequence[str] = (),
+        root: Path | None = None,
+    ) -> None:
         self.inputs, self.targets, self.classes = inputs, list(targets), [str(name) for name in classes]
         self.samples = list(zip(files, targets, strict=False))  # As torchvision lists them.
+        self.root = root
 
     def permute_labels(self, seed: int) -> None:
         order = torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))

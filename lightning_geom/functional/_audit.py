@@ -10,20 +10,15 @@ import torch
 from torch import Tensor
 
 from lightning_geom.functional._arithmetic import as_rows, check_same_rows, full_precision
-from lightning_geom.functional._class_evidence import Evidence, Labels, class_evidence
+from lightning_geom.functional._class_evidence import Labels, class_evidence
+from lightning_geom.functional._closeness import NEIGHBOURS
 from lightning_geom.functional._components import Directions, joined_whitened
-from lightning_geom.functional._duplicates import NEIGHBOURS, Copies, find_copies
-from lightning_geom.functional._label_noise import Verdicts, judge_labels
+from lightning_geom.functional._duplicates import Copies, Originals, find_copies, look_past_groups
+from lightning_geom.functional._label_noise import Verdicts
 from lightning_geom.functional._labels import class_labels
+from lightning_geom.functional._memorising import FLAGGED, judge_splits
 from lightning_geom.functional._nearest import Neighbours, nearest_neighbours
 from lightning_geom.functional._shards import Shard
-
-FLAGGED = 0.5
-# A split of this size is judged by itself, since a network may know its training data far better than any other.
-_LARGE_SPLIT = 500
-_JUDGED_FIT = 100  # Fewer samples cannot show memorising.
-_MEMORISED_ACCURACY = 0.95
-_NO_ERRORS, _SOME_ERRORS = 0.005, 0.05
 
 
 @dataclass(frozen=True)
@@ -32,92 +27,25 @@ class Examination:
 
     Attributes:
         neighbours: None if there was no search.
-        verdicts: None with fewer than two classes. A sample without a label has NaN and the class -1.
-        memorised: The numbers of the splits whose labels the last layers seem to have memorised.
+        tight_classes: The classes whose samples are as close together as near copies are.
+        verdicts: None with fewer than two classes. They and the rest are as in `Judged`.
     """
 
     copies: Copies
     neighbours: Neighbours | None
-    verdicts: Verdicts | None
-    memorised: list[int]
-
-
-class _Fit(NamedTuple):
-    """How well one split's labels are known: by the model's own head, or NaN, and as error rates by layer.
-
-    Every class counts equally in these, or a head that always names the largest class would seem trained.
-    """
-
-    own_accuracy: float
-    errors: list[float]
-
-    @property
-    def is_trained(self) -> bool:
-        """Whether the network seems to have been trained on these classes."""
-        has_head = self.own_accuracy >= 0.9 * (1 - self.errors[-1])
-        return has_head or (self.errors[-1] < _NO_ERRORS and self.early_error > _SOME_ERRORS)
-
-    @property
-    def early_error(self) -> float:
-        return max(self.errors[1:-1] or self.errors[:1])
-
-    @property
-    def is_memorised(self) -> bool:
-        fits_all = self.own_accuracy >= _MEMORISED_ACCURACY or self.errors[-1] < _NO_ERRORS
-        return self.is_trained and fits_all and self.early_error > max(_SOME_ERRORS, 2 * self.errors[-1])
-
-
-def _fit(evidence: Evidence, layers: int, own_accuracy: float) -> _Fit:
-    scores = evidence.scores[:, :, :layers]
-    labels = evidence.classes[:, 0]
-    weights = 1 / labels.bincount()[labels].double()
-    return _Fit(own_accuracy, (weights @ (scores[:, 0] <= scores[:, 1:].amax(1)).double() / weights.sum()).tolist())
-
-
-def _judge(evidence: Evidence, sizes: Tensor, fit: _Fit) -> Verdicts:
-    if fit.is_trained:  # Fitted weights would prefer the layer that has memorised most.
-        evidence = evidence._replace(scores=evidence.scores[:, :, len(fit.errors) > 2 :].sum(2, keepdim=True))
-    verdicts = judge_labels(evidence, sizes)
-    # Where the rows know nothing of the labels, errors cannot be told from the rest.
-    labels = evidence.classes[:, 0]
-    chance = float((sizes[verdicts.predicted] / sizes.sum()).mean())
-    if (verdicts.predicted == labels).double().mean() < chance + 3 * math.sqrt(chance * (1 - chance) / len(labels)):
-        return verdicts._replace(probability=verdicts.probability.clamp(max=FLAGGED))
-    return verdicts
-
-
-def _verdicts(
-    evidence: Evidence, labels: Labels, splits: Tensor, layers: int, own_accuracies: Sequence[float]
-) -> tuple[Verdicts, list[int]]:
-    """Return the verdicts on all samples, and the numbers of the splits that seem memorised."""
-    is_labelled = labels.codes >= 0
-    nothing = torch.full_like(labels.codes, -1)
-    verdicts = Verdicts(torch.full_like(nothing, math.nan, dtype=torch.float64), nothing, nothing.clone())
-    rows = {split: is_labelled & (splits == split) for split in splits[is_labelled].unique().tolist()}
-    fits = {
-        split: _fit(Evidence(*(part[own] for part in evidence)), layers, own_accuracies[split])
-        for split, own in rows.items()
-    }
-    # First all together, if a split is small, and then each large one.
-    large = [(own, fits[split]) for split, own in rows.items() if own.sum() >= _LARGE_SPLIT]
-    for own, fit in ([(is_labelled, fits[min(fits)])] if len(large) < len(rows) else []) + large:
-        for whole, part in zip(
-            verdicts, _judge(Evidence(*(part[own] for part in evidence)), labels.sizes, fit), strict=True
-        ):
-            whole[own] = part
-    # A network that does about as well on another split has learned, and not memorised.
-    others = {split: [other.errors[-1] for key, other in fits.items() if key != split] for split in fits}
-    doubtful = [split for split, fit in fits.items() if fit.is_memorised and rows[split].sum() >= _JUDGED_FIT]
-    return verdicts, [split for split in doubtful if min(others[split], default=1) > 2 * fits[split].errors[-1] + 0.01]
+    tight_classes: list[int]
+    verdicts: Verdicts | None = None
+    memorised: Sequence[int] = ()
+    unjudged: Sequence[int] = ()
 
 
 @full_precision()
 def examine(
     shard: Shard,
     layers: Sequence[Tensor],
-    originals: Tensor,
+    originals: Originals,
     splits: Tensor,
-    codes: Tensor | None,
+    codes: Tensor,
     own_accuracies: Sequence[float],
     advance: Callable[[int], object] | None,
 ) -> Examination:
@@ -125,25 +53,26 @@ def examine(
 
     Args:
         layers: This process's rows at each layer, in the order of depth and with the input first.
-        originals: For each of all samples, the first one with the very same input.
-        splits: Each one's split, in ascending order.
+        splits: Each of all samples' split, in ascending order.
         codes: Each one's class from 0, or -1.
         own_accuracies: By split, the balanced accuracy of the model's own predictions, or NaN.
         advance: Gets the search's progress in pairs. With None, there is no search.
     """
     directions = [Directions(shard, rows) for rows in layers]
-    own = neighbours = None
+    own = near = None
     if advance is not None and any(layer.whitened_width for layer in directions):
-        own = nearest_neighbours(shard, joined_whitened(shard, directions), originals, NEIGHBOURS, advance)
-        neighbours = Neighbours(*map(shard.joined, own))
-    copies = find_copies(originals, splits, neighbours)
-    if codes is None or codes.max() < 1:
-        return Examination(copies, neighbours, None, [])
+        rows = joined_whitened(shard, directions)
+        own = nearest_neighbours(shard, rows, originals.by_input, NEIGHBOURS, advance)
+        near, own = look_past_groups(shard, rows, originals.by_input, own, codes)
+        del rows
+    copies = find_copies(originals, splits, near)
+    neighbours, tight_classes = (None, []) if near is None else (near.neighbours, near.groups.tight_classes)
+    if codes.max() < 1:
+        return Examination(copies, neighbours, tight_classes)
     labels = Labels(codes, shard.device)
+    evidence = class_evidence(shard, directions, own, labels)
     return Examination(
-        copies,
-        neighbours,
-        *_verdicts(class_evidence(shard, directions, own, labels), labels, splits, len(layers), own_accuracies),
+        copies, neighbours, tight_classes, *judge_splits(evidence, labels, splits, len(layers), own_accuracies)
     )
 
 
@@ -165,8 +94,9 @@ def _examined(x: Tensor | Sequence[Tensor], codes: Tensor | None) -> tuple[Exami
         raise ValueError("`x` holds NaN or infinity. Leave those samples out.")
     shard, on_host = Shard.whole(len(layers[0]), layers[0].device), [rows.cpu() for rows in layers]
     originals = first_equal(torch.stack([first_equal(rows) for rows in on_host], 1))
+    codes = torch.full_like(originals, -1) if codes is None else codes
     return examine(
-        shard, on_host, originals, torch.zeros_like(originals), codes, [math.nan], lambda _: None
+        shard, on_host, Originals(originals, originals), torch.zeros_like(originals), codes, [math.nan], lambda _: None
     ), shard.device
 
 
@@ -204,7 +134,7 @@ def label_errors(x: Tensor | Sequence[Tensor], labels: Any) -> LabelErrors:
     codes = torch.tensor([numbers[label] for label in classes], device="cpu")
     found, device = _examined(x, codes)
     assert found.verdicts is not None
-    probability, alternative, predicted = found.verdicts
+    probability, alternative, predicted, _ = found.verdicts
     suggested = alternative.where(probability > FLAGGED, codes)
     return LabelErrors(
         probability.to(device), *([names[code] for code in each.tolist()] for each in (suggested, predicted))
@@ -212,7 +142,7 @@ def label_errors(x: Tensor | Sequence[Tensor], labels: Any) -> LabelErrors:
 
 
 def near_duplicates(x: Tensor | Sequence[Tensor]) -> Tensor:
-    """For each sample, the first other one that is a copy or a near copy of it, or -1. `x` is as for `label_errors`.
+    """For each sample, another of its group of copies and near copies, or -1. `x` is as for `label_errors`.
 
     Examples:
         >>> x = torch.randn(200, 16, generator=torch.Generator().manual_seed(0))

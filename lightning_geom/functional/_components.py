@@ -8,6 +8,11 @@ from lightning_geom.functional._shards import Shard
 WHITENED_COMPONENTS = 128
 # Components with less than this fraction of the first one's variance are rounding errors.
 _NEGLIGIBLE = 1e-8
+# Those with less than this fraction of the mean variance are mostly noise, which whitening would set copies apart by.
+_FAINT = 0.003
+# Whitening shortens the rows of a large group of copies. Below this fraction of the usual length, a row is not
+# stretched back, since their differences would be too.
+_SHORT = 0.7
 
 
 def _unit(rows: Tensor) -> Tensor:
@@ -49,7 +54,10 @@ class Directions:
 
     def whitened(self, part: slice) -> Tensor:
         first = len(self.squares) - self.whitened_width
-        return _unit(self.at(part) @ (self.axes[:, first:] / self.squares[first:].sqrt()))
+        squares = self.squares[first:] + _FAINT * self.squares[first:].mean()
+        rows = self.at(part) @ (self.axes[:, first:] / squares.sqrt())
+        usual = ((self.squares[first:] / squares).sum() / self._shard.count).sqrt()
+        return rows / torch.linalg.vector_norm(rows, dim=1, keepdim=True).maximum(_SHORT * usual)
 
 
 def joined_whitened(shard: Shard, layers: list[Directions]) -> Tensor:

@@ -1,7 +1,8 @@
 """From evidence on the classes to the probability that a label is wrong.
 
-A sample's true class follows a softmax of its weighted scores, and its label follows from that class by a matrix of
-noise. The weights are fitted by likelihood, and the matrix is counted. Fitted too, it would shrink to "no noise".
+A sample's true class follows a softmax of its weighted scores, and its label follows from that class by noise: at
+random, from one class to another as a rule, or to a class that the sample resembles. The weights are fitted by
+likelihood, and the noise is counted. Fitted too, it would shrink to "no noise".
 """
 
 from typing import NamedTuple
@@ -15,22 +16,30 @@ _ROUNDS = 3
 _NEWTON_STEPS = 12
 _FITTED_ROWS = 20_000
 _FIRST_NOISE = 0.1
-# A class's own counts of noise are drawn towards the overall rate as if by this many samples for each class.
-_PRIOR_SAMPLES = 4
+# Noise is counted on this share of each class, and wherever the guess is this certain. Among the others, wrong guesses
+# would pass for noise.
+_SUREST, _CERTAIN = 0.2, 0.99
+# A pair of classes gets a rate of its own from this many standard deviations, and has it in full at twice as many.
+_STANDS_OUT = 4.0
+# People confuse the sure samples least. These three were set on the labels of CIFAR-10N.
+_CONFUSED_OVER_SURE, _MOST_CONFUSED, _CONFUSION_TEMPERATURE = 15.0, 0.3, 4.0
+_DOUBTING_SAMPLES = 300  # Confusion is counted as if so many more sure samples showed none.
 # The weights are fitted as if at least this many labels were wrong, or they would soften to explain a few errors away.
 _LEAST_FITTED_NOISE = 0.03
-# Over a class's size squared, the chance that a true member resembles none of the others.
+# Over a class's size squared, the chance that a true member resembles none of the others. It is greater in a
+# rare class, which the fits neglect.
 _NOVELTY = 3.0
 _CHUNK_ROWS = 65_536
 
 
 class Verdicts(NamedTuple):
     """For each sample: the probability that its label is wrong, the likeliest other class, and that of all classes
-    if the label is not looked at."""
+    if the label is not looked at, with the chance that this is the true one."""
 
     probability: Tensor
     alternative: Tensor
     predicted: Tensor
+    certainty: Tensor
 
 
 def _features(evidence: Evidence, rows: slice) -> Tensor:
@@ -73,22 +82,95 @@ def _with_noise_rate(classes: Tensor, rate: float | Tensor, sizes: Tensor) -> Te
     return chances
 
 
-def _counted_likelihoods(classes: Tensor, predicted: Tensor, certainty: Tensor, sizes: Tensor) -> Tensor:
-    """Return the chance of each sample's label under each candidate, as counted on the surest half of each class."""
-    order = certainty.argsort(descending=True, stable=True)
-    order = order[predicted[order].argsort(stable=True)]
-    totals = predicted.bincount(minlength=len(sizes))
-    places = torch.arange(len(order), device=order.device) - (totals.cumsum(0) - totals)[predicted[order]]
-    sure = order[2 * places < totals[predicted[order]]]
-    truth, given = predicted[sure], classes[sure, 0]
-    rate = ((truth != given).sum().double() + 0.5) / (len(sure) + 1)
-    pairs, counts = (truth * len(sizes) + given).unique(return_counts=True)
-    wanted = classes * len(sizes) + classes[:, :1]
+class _Guesses(NamedTuple):
+    """For each sample: its candidate `classes` with their `chances`, and the likeliest class with its own."""
+
+    classes: Tensor
+    chances: Tensor
+    predicted: Tensor
+    certainty: Tensor
+
+    def surest(self) -> "_Guesses":
+        """Return the surest of the samples that are taken for each class."""
+        order = self.certainty.argsort(descending=True, stable=True)
+        order = order[self.predicted[order].argsort(stable=True)]
+        predicted, totals = self.predicted[order], self.predicted.bincount()
+        places = torch.arange(len(order), device=order.device) - (totals.cumsum(0) - totals)[predicted]
+        is_sure = (places < _SUREST * totals[predicted]) | (self.certainty[order] > _CERTAIN)
+        return _Guesses(*(part[order[is_sure]] for part in self))
+
+
+def _fitted_rate(classes: Tensor, chances: Tensor, sizes: Tensor) -> Tensor:
+    """Return the rate of random noise under which the labels are likeliest, by expectation maximisation.
+
+    It tends to be too low. But it uses all samples, and so it holds where the sure ones happen to be clean.
+    """
+    right, wrong = chances[:, 0], (chances * _with_noise_rate(classes, 1.0, sizes)).sum(1)
+    rate = right.new_tensor(_FIRST_NOISE)
+    for _ in range(_NEWTON_STEPS):
+        rate = (rate * wrong / (rate * wrong + (1 - rate) * right).clamp(min=1e-300)).mean()
+    return rate
+
+
+class _Noise(NamedTuple):
+    """The `likelihoods` of each sample's label under each candidate, and how many counted labels were `systematic`."""
+
+    likelihoods: Tensor
+    systematic: Tensor
+
+
+def _counted_noise(classes: Tensor, sure: _Guesses, sizes: Tensor, least: Tensor, allows_for_misses: bool) -> _Noise:
+    """Count the noise on the `sure` samples.
+
+    A pair of classes whose count stands out has a rate of its own, and the others share one, of at least `least`.
+    With `allows_for_misses`, the wrong guesses that the chances foresee are not counted as wrong labels.
+    """
+    count, is_other = len(sizes), sure.classes != sure.predicted[:, None]
+    pairs, places = (sure.predicted[:, None] * count + sure.classes).unique(return_inverse=True)
+    seen = places[:, 0].bincount(is_other[:, 0].double(), len(pairs))
+    misses = places.flatten().bincount((sure.chances * is_other).flatten(), len(pairs)) * allows_for_misses
+    truth, given = pairs // count, pairs % count
+    members = sure.predicted.bincount(minlength=count)[truth]
+    shares = sizes[given] / (sizes.sum() - sizes[truth])
+    systematic = torch.zeros_like(seen)
+    for _ in range(2):
+        rate = ((seen - misses - systematic).sum().clamp(min=0) + 0.5) / (len(sure.classes) + 1)
+        usual = misses + rate * shares * members
+        deviations = (seen - usual) / (usual + 0.25).sqrt()
+        systematic = (seen - usual) * (deviations / _STANDS_OUT - 1).clamp(0, 1)
+    rate = rate.maximum(least - systematic.sum() / len(sure.classes))
+    own_rates = systematic / (members + 1)
+    wanted = classes * count + classes[:, :1]
     found = torch.searchsorted(pairs, wanted).clamp(max=len(pairs) - 1)
-    seen = counts[found] * (pairs[found] == wanted)
-    members = truth.bincount(minlength=len(sizes))[classes]
-    prior = _PRIOR_SAMPLES * (len(sizes) + 10)
-    return (seen + prior * _with_noise_rate(classes, rate, sizes)) / (members + prior)
+    likelihoods = _with_noise_rate(classes, rate, sizes) + own_rates[found] * (pairs[found] == wanted)
+    likelihoods[:, 0] -= truth.bincount(own_rates, count)[classes[:, 0]]
+    return _Noise(likelihoods.clamp(min=1e-12), systematic.sum())
+
+
+def _rate_of_confusion(sure: _Guesses, systematic: Tensor, classes: int) -> float:
+    """Return the share of all labels that went to a class which the sample resembles, as when people confuse two.
+
+    It shows where the sure samples have the label of a similar class clearly more often than misses and labels that
+    went astray at random explain.
+    """
+    similar = min(3, (classes - 1) // 3)
+    ranks = (sure.chances > sure.chances[:, :1]).sum(1)
+    astray = (ranks > similar).sum() * (classes - 1) / (classes - 1 - similar)
+    misses = (1 - sure.certainty).sum()
+    standard_error = (misses + astray / 2 + 1).sqrt()
+    excess = (ranks > 0).sum() - astray - misses - systematic - standard_error
+    return float((_CONFUSED_OVER_SURE * excess / (len(ranks) + _DOUBTING_SAMPLES)).clamp(0, _MOST_CONFUSED))
+
+
+def _resemblances(chances: Tensor, sizes: Tensor) -> Tensor:
+    """Return the chance of each sample's label under each candidate, if that was confused with another class.
+
+    `sizes` are those of the candidates. Softening them too would make every rare label look like a confusion.
+    """
+    weights = sizes * (chances / sizes) ** (1 / _CONFUSION_TEMPERATURE)
+    shares = weights[:, :1] / (weights.sum(1, keepdim=True) - weights).clamp(min=1e-300)
+    shares[:, 0] = 0
+    return shares
 
 
 def judge_labels(evidence: Evidence, sizes: Tensor) -> Verdicts:
@@ -107,10 +189,16 @@ def judge_labels(evidence: Evidence, sizes: Tensor) -> Verdicts:
         chances = torch.cat([(_features(evidence, part) @ weights + offsets[part]).softmax(1) for part in parts])
         certainty, column = (chances / counts).flip(1).max(1)  # A tie must not go to the label.
         predicted = classes.flip(1).gather(1, column[:, None])[:, 0]
-        likelihoods = _counted_likelihoods(classes, predicted, certainty, sizes)
+        sure = _Guesses(classes, chances, predicted, certainty).surest()
+        least = _fitted_rate(classes[fitted], chances[fitted], sizes)
+        # Allowing for misses here would soften the weights, which would then foresee ever more misses.
+        likelihoods = _counted_noise(classes, sure, sizes, least, allows_for_misses=False).likelihoods
+    likelihoods, systematic = _counted_noise(classes, sure, sizes, least, allows_for_misses=True)
+    likelihoods.lerp_(_resemblances(chances, counts * sizes[classes]), _rate_of_confusion(sure, systematic, len(sizes)))
     own_sizes = sizes[classes[:, 0]]
-    chances[:, 0] += _NOVELTY / own_sizes.square() * own_sizes / sizes.sum()
+    rarity = (sizes.mean() / own_sizes).clamp(min=1).sqrt()
+    chances[:, 0] += _NOVELTY / own_sizes.square() * rarity * own_sizes / sizes.sum()
     joint = chances * likelihoods
     wrong = joint[:, 1:].sum(1)
     alternative = classes.gather(1, 1 + (joint / counts)[:, 1:].argmax(1, keepdim=True))[:, 0]
-    return Verdicts(wrong / (wrong + joint[:, 0]), alternative, predicted)
+    return Verdicts(wrong / (wrong + joint[:, 0]), alternative, predicted, certainty)

@@ -34,26 +34,33 @@ def _smallest_columns(tile: Tensor, count: int) -> Tensor:
 
 
 def nearest_neighbours(
-    shard: Shard, rows: Tensor, originals: Tensor, count: int, advance: Callable[[int], object]
+    shard: Shard,
+    rows: Tensor,
+    originals: Tensor,
+    count: int,
+    advance: Callable[[int], object],
+    is_asked: Tensor | None = None,
 ) -> Neighbours:
     """Return the neighbours of this process's `rows` among all, which should be about centred.
 
     `originals` gives each of all samples the number of the first one with the very same input. Only those are
     neighbours, and never of their own copies. `advance` gets the number of pairs that each tile has dealt with.
+    `is_asked` limits the search to some of all samples, and leaves the others without neighbours.
     """
     device, own_originals = shard.device, originals[shard.numbers]
     dtype = product_dtype(rows[:0].to(device))
     distances = torch.full((len(rows), count), math.inf, device="cpu")
     numbers = torch.zeros((len(rows), count), dtype=torch.long, device="cpu")
+    length = _QUERIES.get(device.type, 256)
+    parts = shard.chunks(length) if is_asked is None else is_asked[shard.numbers].nonzero()[:, 0].split(length)
     for key_numbers, keys in shard.blocks(shard.numbers, rows, length=_KEYS):
         seen, is_original = len(keys), originals[key_numbers] == key_numbers
         key_numbers = key_numbers[is_original].to(device)
         keys = (keys if is_original.all() else keys[is_original]).to(device, dtype)
         width = _GROUP * math.ceil(max(len(keys), count + 1) / _GROUP)
         squares = torch.linalg.vector_norm(keys, dim=1).square_()
-        length = _QUERIES.get(device.type, 256)
         buffer = keys.new_full((length, width), math.inf)
-        for part in shard.chunks(length) if len(keys) else ():
+        for part in parts if len(keys) else ():
             queries = rows[part].to(device, dtype)
             tile = buffer[: len(queries)]
             # A row's own norm shifts all its distances alike, so ranking does without it.

@@ -84,6 +84,7 @@ def render_page(runs: list[Run], layer: str | None = None, left_out: Sequence[st
         trim_blocks=True,
     )
     environment.filters["number"] = short_number
+    environment.filters["as_dict"] = vars
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     plotted_runs = _with_extra_probes(runs)
     return environment.get_template("report.html.jinja").render(
@@ -98,6 +99,7 @@ def render_page(runs: list[Run], layer: str | None = None, left_out: Sequence[st
         description_items=_description_items,
         style=_read_resource("report.css"),
         scripts=_scripts(),
+        audit_script=_read_resource("audit.js"),
     )
 
 

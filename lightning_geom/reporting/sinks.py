@@ -263,8 +263,8 @@ class WandbSink(Sink):
     def _example_cells(self, example: Example) -> list[Any]:
         """Return the index, label and image of a sample, as cells of a table."""
         image = None
-        if example.png:
-            image = self.wandb.Image(Image.open(io.BytesIO(base64.b64decode(example.png))))
+        if encoded := example.png or example.jpeg:
+            image = self.wandb.Image(Image.open(io.BytesIO(base64.b64decode(encoded))))
         return [example.index, example.label, image]
 
     def hardest(self, hardest: Hardest, step: int) -> None:
@@ -293,7 +293,7 @@ class WandbSink(Sink):
 
     def _pair_cells(self, pair: ClosePair) -> dict[str, Any]:
         sides = self._sample_cells(pair.sample) | self._sample_cells(pair.other, "other_")
-        return {"is_flagged": pair.is_flagged, "score": pair.score, **sides}
+        return {"is_flagged": pair.is_flagged, "score": pair.score, **sides, "group_size": pair.size}
 
     def audit_counts(self, splits: list[SplitCounts], step: int) -> None:
         self._log_audit_tables({"counts": [asdict(split) for split in splits]}, step)

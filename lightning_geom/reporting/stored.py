@@ -36,6 +36,7 @@ _FOLDERS = (UNSHARED_FOLDER, "geometry")
 FINDINGS, MAPS, TRAINING = "findings.json", "maps.json", "training.json"
 AUDIT, SAMPLES = "audit.json", "samples.csv"
 SCAN_FILES = ("boundary_points.csv", "hardest.json", AUDIT, SAMPLES)
+AUDIT_FILES = (*SCAN_FILES, REPORT)
 _MAX_FILE_BYTES = 64 * 2**20
 
 

@@ -6,7 +6,10 @@ from typing import Any
 
 @dataclass
 class Example:
-    """A sample. `label` is its class's name, and `png` its picture in base64."""
+    """A sample. `label` is its class's name, and `png` or `jpeg` its picture in base64.
+
+    `reason` says why it is dropped at the default threshold. It is "" for a sample that is kept, and None if unknown.
+    """
 
     index: int
     label: str
@@ -14,6 +17,8 @@ class Example:
     text: str | None = None
     file: str | None = None
     split: str = ""
+    jpeg: str | None = None
+    reason: str | None = None
 
 
 @dataclass
@@ -44,12 +49,17 @@ class DoubtfulLabel:
 
 @dataclass
 class ClosePair:
-    """`score` is None for equal inputs. A pair that is not flagged only shows the top of the ranking."""
+    """Two samples of a group of `size` copies, and some `more`. `score` is None for equal samples.
+
+    A pair that is not flagged only shows the top of the ranking.
+    """
 
     score: float | None
     is_flagged: bool
     sample: Example
     other: Example
+    more: list[Example] = field(default_factory=list)
+    size: int = 2
 
 
 @dataclass
@@ -63,7 +73,7 @@ class ConfusedPair:
 
 @dataclass
 class SplitCounts:
-    """`label_errors` is None if the labels were not checked."""
+    """`label_errors` is None if the labels were not checked. Unless `is_judged`, there may be many more."""
 
     name: str
     samples: int
@@ -71,11 +81,41 @@ class SplitCounts:
     duplicates: int
     leaks: int
     left_out: int
+    is_judged: bool = True
+    dropped: int | None = None
+
+
+@dataclass
+class Band:
+    """`count` labels have a probability of being wrong above `low`, up to `high`."""
+
+    low: float
+    high: float
+    count: int
+
+
+@dataclass
+class Drop:
+    """A sample that is dropped at the thresholds from `start` up to, but without, `end`."""
+
+    split: str
+    index: int | str
+    file: str
+    reason: str
+    start: float
+    end: float
 
 
 @dataclass
 class AuditSummary:
-    """The counts of an audit, and the top of each of its rankings."""
+    """The counts of an audit, and some samples of each of its rankings.
+
+    Attributes:
+        subject: Sentences on the data and the model.
+        groups: The number of groups of copies, as "duplicates" and "leaks".
+        drops: For all thresholds from 0.5, if they were stored.
+        training: The split that loses its doubtful labels.
+    """
 
     layers: list[str]
     splits: list[SplitCounts]
@@ -84,6 +124,11 @@ class AuditSummary:
     confused: list[ConfusedPair] = field(default_factory=list)
     duplicates: list[ClosePair] = field(default_factory=list)
     leaks: list[ClosePair] = field(default_factory=list)
+    subject: list[str] = field(default_factory=list)
+    bands: list[Band] = field(default_factory=list)
+    groups: dict[str, int] = field(default_factory=dict)
+    drops: list[Drop] | None = None
+    training: str = ""
 
 
 def decode_hardest(data: dict[str, Any]) -> Hardest:
@@ -93,7 +138,8 @@ def decode_hardest(data: dict[str, Any]) -> Hardest:
 
 
 def _decode_pair(row: dict[str, Any]) -> ClosePair:
-    return ClosePair(row["score"], bool(row["is_flagged"]), Example(**row["sample"]), Example(**row["other"]))
+    sample, other, *more = (Example(**each) for each in (row["sample"], row["other"], *row.get("more", ())))
+    return ClosePair(row["score"], bool(row["is_flagged"]), sample, other, more, int(row.get("size", 2)))
 
 
 def _decode_label(row: dict[str, Any]) -> DoubtfulLabel:
@@ -110,4 +156,9 @@ def decode_audit(data: dict[str, Any]) -> AuditSummary:
         confused=[ConfusedPair(**row) for row in data["confused"]],
         duplicates=list(map(_decode_pair, data["duplicates"])),
         leaks=list(map(_decode_pair, data["leaks"])),
+        subject=list(map(str, data.get("subject", ()))),
+        bands=[Band(**row) for row in data.get("bands", ())],
+        groups=dict(data.get("groups", {})),
+        drops=None if data.get("drops") is None else [Drop(**row) for row in data["drops"]],
+        training=str(data.get("training", "")),
     )

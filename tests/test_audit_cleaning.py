@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import ToTensor
 
 from lightning_geom import BoundaryScan, GeometryWarning
 from lightning_geom.experiments.folder_layout import read_layout
@@ -19,7 +21,7 @@ from lightning_geom.reporting import load_run
 from tests import models as m
 from tests.browsing import browser, opened  # noqa: F401  A fixture.
 from tests.test_app import train  # noqa: F401  A fixture.
-from tests.test_audit import Flawed, blobs, network, run, spoiled
+from tests.test_audit import Flawed, blobs, convnet, network, run, spoiled
 from tests.test_audit_copies import digits, sentences
 
 
@@ -66,6 +68,8 @@ LAYOUTS = {
     "a holdout": ("holdout/a holdout/b train/a train/b", {"train": "a b", "holdout": "a b"}),
     "other names": ("seg_test/a seg_test/b seg_train/a seg_train/b", {"seg_train": "a b", "seg_test": "a b"}),
     "no telling names": ("2023/a 2023/b 2024/a 2024/b 2024/c", {"2024": "a b c", "2023": "a b"}),
+    "no name for training": ("learn/a learn/b test/a test/b test/c", {"learn": "a b", "test": "a b c"}),
+    "unlabelled training": ("train/a train/b a_train val/a", {"train": "a b", "val": "a", "a_train": ""}),
     "an unlabelled test": ("test train/a train/b", {"train": "a b", "test": ""}),
     "no labels at all": ("Test Train", {"Train": "", "Test": ""}),
     "loose images": (". train/a train/b", {"train": "a b", ".": ""}),
@@ -145,6 +149,25 @@ def test_the_page_leads_from_a_folder_to_the_list(train, browser, photos):  # no
             page.click("#enlarged button")
             assert page.locator(".unflagged .pair").count() > 0 == page.locator(".unflagged .flagged").count()
     assert before == {path: path.read_bytes() for path in Path("photos").rglob("*.*")}
+
+
+def test_the_labelled_training_copy_stays_in_any_order():
+    data = spoiled()
+    result = run({"train-unlabelled": data["train"][0][20:24], "test": data["test"], "train": data["train"]})
+    reasons = dropped(result)
+    assert [reasons["test", 5], reasons["train-unlabelled", 1], reasons["train", 3]] == ["leak", "leak", "wrong label"]
+    assert {20, 21} <= set(result.keep()["train"])
+
+
+def test_the_list_has_no_file_that_a_link_leads_to():
+    for number in range(30):
+        save(f"root/{'ab'[number % 2]}/real/{number}.png", number % 28)
+    Path("root/a/link.png").symlink_to("real/4.png")
+    Path("root/b/latest").symlink_to("real")
+    result = run(ImageFolder("root", ToTensor()), convnet())
+    (drop,) = result.summary.drops
+    assert Path(drop.file).name in ("0.png", "28.png") and "share one file" in str(result)
+    assert sum(result.samples["shares_file"]) == 32 and len(result.keep()["data"]) == 28
 
 
 def test_whole_pictures_are_read():

@@ -56,9 +56,7 @@ def test_unlabelled_rows_are_no_class(mark, outputs):
     assert 10 in kept and 21 in kept and 20 not in kept  # Of two copies, the one with a label stays.
 
 
-@pytest.mark.parametrize(
-    ("labels", "names"), [([-1, 1], None), ([-1, 0, 1], None), ([-2, -1, 0, 1], None), ([-1, 0, 1, 2], {-1: "other"})]
-)
+@pytest.mark.parametrize(("labels", "names"), [([-1, 1], None), ([-2, -1, 0, 1], None), ([-1, 0, 1], {-1: "other"})])
 def test_minus_one_can_be_a_class(labels, names):
     x, y = blobs((60,) * len(labels))
     samples = run((x, torch.tensor(labels)[y]), network(10), class_names=names).samples
@@ -135,3 +133,9 @@ def test_errors_that_come_in_one_batch_are_found():
     (x, y), numbers = digits(), torch.arange(700)
     flags = flagged(run((x[:700], (y[:700] + (numbers < 100) * (1 + numbers % 9)) % 10), mlp()), "is_label_error")
     assert len(flags) > 50 and max(index for _, index in flags) < 100
+
+
+def test_minus_one_beside_two_classes_is_no_label():
+    x, y = blobs((100, 100))
+    y[::5] = -1
+    assert run((x, y), network(10)).keep() == {"data": list(range(200))}

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import logging
+import shutil
 import sqlite3
 import sys
 import tempfile
@@ -196,3 +197,39 @@ def test_inside_an_autocast_block_its_cache_is_neither_read_nor_changed(kind):
         assert net(x).equal(before) and net(x).requires_grad
     assert tracker.baseline.scalars["3"]["rms"] == expected.baseline.scalars["3"]["rms"]
     assert tracker.history[0].scalars["3"]["rms"] == expected.history[0].scalars["3"]["rms"]
+
+
+def replace_by_unlinking(logits, number):
+    Path(f"out/{number}.pt").unlink(missing_ok=True)
+    torch.save(logits, f"out/{number}.pt")
+
+
+def replace_the_folder(logits, number):
+    shutil.rmtree(f"out/{number}", ignore_errors=True)
+    Path(f"out/{number}").mkdir()
+    torch.save(logits, f"out/{number}/logits.pt")
+
+
+def rotate(logits, number):
+    if Path(f"out/{number}.pt").exists():
+        shutil.move(f"out/{number}.pt", f"out/{number}.old")
+    torch.save(logits, "out/partial")
+    Path("out/partial").replace(f"out/{number}.pt")
+
+
+@pytest.mark.parametrize("effect", [replace_by_unlinking, replace_the_folder, rotate])
+def test_a_pass_deletes_and_moves_no_file(effect):
+    class Saving(m.Plain):
+        def validation_step(self, batch, number):
+            effect(self(batch[0]), number)
+            return self.loss(batch)
+
+    def files():
+        return {path: path.read_bytes() for path in Path("out").rglob("*") if path.is_file()}
+
+    Path("out").mkdir()
+    model, data = Saving(), m.loader()
+    m.make_trainer().validate(model, data, verbose=False)
+    before = files()
+    snapshot = measure(model, data, forward_fn=lambda net, batch: net.validation_step(batch, 0))
+    assert snapshot.scalars and files() == before != {}

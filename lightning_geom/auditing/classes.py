@@ -44,23 +44,17 @@ class JoinedClasses:
         return {own: name for own, name in zip(self.own_labels[split], self.names, strict=True) if own is not None}
 
 
-def _without_marks(
-    splits: Sequence[SplitRows], lists: Sequence[Mapping[int, str]], given: ClassNames
-) -> tuple[list[Column], list[str]]:
+def _without_marks(splits: Sequence[SplitRows], given: ClassNames) -> tuple[list[Column], list[str]]:
     """Return the labels without the numbers that stand for "not labelled"."""
     columns, remarks = [split.usable_labels() for split in splits], []
     present = {label for column in columns for label in column or () if not isinstance(label, str)} - {IGNORED}
     marks = {IGNORED}.union(*(split.labels.unlabelled for split in splits))
-    is_named = isinstance(given, Mapping) and -1 in given
-    # -1 is a class on a scale such as -2 to 2, beside 1 alone, and where it has a name.
-    if is_named:
+    # -1 is a class beside 1 alone, on a scale such as -2 to 2, and where it has a name. Where it could be either, the
+    # harmless mistake is to leave its samples unjudged.
+    if isinstance(given, Mapping) and -1 in given:
         marks.discard(-1)
-    elif {-1, 0} <= present and min(present) == -1 and -1 not in marks:
-        is_scale = max(present) == 1 and not any(lists) and (given is None or len(given) > 2)
-        if is_scale:
-            remarks.append(f'The label -1 is taken for a class. If it means "not labelled", make it {IGNORED}.')
-        else:
-            marks.add(-1)
+    elif -1 in present and min(present) == -1 and present != {-1, 1}:
+        marks.add(-1)
     if count := sum(label in marks for column in columns for label in column or ()):
         way_out = " If -1 is a class, name it in a mapping as `class_names`." if -1 in marks else ""
         remarks.append(f"Of {counted(count, 'sample')} without a label, only copies were looked for.{way_out}")
@@ -136,7 +130,7 @@ def _unchecked(splits: Sequence[SplitRows], columns: Sequence[Column], labels: S
 def join_classes(splits: Sequence[SplitRows], given: ClassNames, model: nn.Module, uses_lists: bool) -> JoinedClasses:
     """Return the classes, joined by name where the data sets list names and `uses_lists` is set."""
     lists = [listed_names(items.dataset_of(split.source)) if uses_lists else {} for split in splits]
-    columns, remarks = _without_marks(splits, lists, given)
+    columns, remarks = _without_marks(splits, given)
     lists = [own if set(column or ()) <= {*own, None} else {} for own, column in zip(lists, columns, strict=True)]
     known, translations = _by_name(lists)
     for number, (column, translation) in enumerate(zip(columns, translations, strict=True)):

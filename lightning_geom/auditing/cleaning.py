@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import compress
 from typing import Any, NamedTuple
 
 Table = dict[str, list[Any]]
@@ -19,9 +20,14 @@ class Rule(NamedTuple):
     end: float
 
 
+def _have_labels(samples: Table) -> list[bool]:
+    return [bool(name) for name in samples.get("suggested_class", [""] * len(samples["split"]))]
+
+
 def training_split(samples: Table) -> str:
     """Return the split that loses its doubtful labels. Many of those are only hard, and a test needs hard samples."""
-    names: list[str] = list(dict.fromkeys(samples["split"]))
+    names: list[str] = list(dict.fromkeys(compress(samples["split"], _have_labels(samples))))
+    names = names or list(dict.fromkeys(samples["split"]))
     return next((name for name in names if "train" in name.lower()), names[0])
 
 
@@ -37,9 +43,14 @@ def rules(samples: Table) -> Iterator[Rule]:
     for row, group in enumerate(samples["duplicate_group"]):
         if group >= 0:
             groups[group].append(row)
-    order = {name: number for number, name in enumerate(dict.fromkeys(splits))}
+    order = {name: number for number, name in enumerate(dict.fromkeys([training, *splits]))}
+    have_labels = _have_labels(samples)
+
+    def rank(row: int) -> tuple[bool, int, float]:
+        return not have_labels[row], order[splits[row]], 0 if math.isnan(chances[row]) else chances[row]
+
     for members in groups.values():
-        best, *others = sorted(members, key=lambda row: (order[splits[row]], math.isnan(chances[row]), chances[row]))
+        best, *others = sorted(members, key=rank)
         # A copy goes only where one before it stays, so that a wrong label does not cost a group its right one.
         replaced_from = limits[best]
         for row in others:

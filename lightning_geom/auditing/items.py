@@ -1,5 +1,6 @@
 """Looking at single items of a data set: their texts and pictures, and whether they are random."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -56,18 +57,25 @@ def texts(parts: Sequence[Any]) -> list[str]:
     return [part for part in parts if isinstance(part, str)]
 
 
+def path(source: Source, index: Any) -> Path | None:
+    """Return where a sample's file is, if the data set lists it."""
+    if (name := source.file_name(index)) is None:
+        return None
+    dataset = dataset_of(source)
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    root = getattr(dataset, "root", None)
+    inside = Path(root if isinstance(root, str | PathLike) else "", name)
+    return inside if os.path.exists(inside) else Path(name)  # noqa: PTH110  It raises for no name.
+
+
 def picture(source: Source, index: Any, parts: Sequence[Any]) -> Image.Image | None:
     """Return a sample's whole picture, before any crop: from its item, or from the file that the data set lists."""
     with suppress(*UNREADABLE):
         if images := [part for part in parts if isinstance(part, Image.Image)]:
             return as_rgb(images[0])
-        if (name := source.file_name(index)) is not None:
-            dataset = dataset_of(source)
-            while isinstance(dataset, Subset):
-                dataset = dataset.dataset
-            root = getattr(dataset, "root", None)
-            inside = Path(root if isinstance(root, str | PathLike) else "", name)
-            with Image.open(inside if inside.exists() else name) as file:
+        if (found := path(source, index)) is not None:
+            with Image.open(found) as file:
                 return as_rgb(file)
     return None
 

@@ -66,8 +66,8 @@ class Audit:
     def keep(self, threshold: float | None = None) -> dict[str, list[Any]]:
         """Return, for each split, the indices of the samples to keep. No file is touched.
 
-        One sample of each group of copies stays: in the earliest split, the one whose label is likeliest right.
-        Unreadable samples go, and so do the training samples whose label is probably wrong.
+        One sample of each group of copies stays: in the training split or else the earliest, the one whose label is
+        likeliest right. Unreadable samples go, and so do the training samples whose label is probably wrong.
 
         Args:
             threshold: A label goes if its probability of being wrong is above this. By default 0.5, and 1 keeps all.

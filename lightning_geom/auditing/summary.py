@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -33,7 +34,7 @@ T = TypeVar("T")
 SHOWN = 24  # Of each band of probabilities, and of each kind of copies.
 _BANDS = ((0.9, 1.0), (0.8, 0.9), (0.7, 0.8), (0.6, 0.7), (FLAGGED, 0.6))
 _SHOWN_NEIGHBOURS = 3
-_SHOWN_MEMBERS = 4
+_SHOWN_MEMBERS = 8
 _SHOWN_CONFUSIONS = 12
 _SHOWN_UNFLAGGED = 6
 
@@ -121,10 +122,11 @@ def _doubtful(examined: Examined) -> tuple[list[Band], dict[int, list[int]]]:
 
 
 class _Card(NamedTuple):
-    """Some `members` of a group of `size`. The first has the card's score."""
+    """Some `members` of a group of `size`. `score` is infinite only if all are equal."""
 
     members: list[int]
     size: int
+    score: float
     is_flagged: bool
 
 
@@ -134,7 +136,9 @@ def _group_card(examined: Examined, sample: int) -> _Card:
     members = (copies.group == copies.group[sample]).nonzero()[:, 0]
     other_labels = members[codes[members] != codes[sample]][:1].tolist()
     shown = [sample, int(copies.partner[sample]), *other_labels, *_spread(members.tolist(), _SHOWN_MEMBERS)]
-    return _Card(list(dict.fromkeys(shown))[:_SHOWN_MEMBERS], len(members), True)
+    near = copies.score[members][copies.score[members].isfinite() & (copies.partner[members] >= 0)]
+    score = float(near.max() if len(near) else copies.score[sample])
+    return _Card(list(dict.fromkeys(shown))[:_SHOWN_MEMBERS], len(members), score, True)
 
 
 def _copy_cards(examined: Examined, across_splits: bool) -> tuple[list[_Card], int]:
@@ -158,7 +162,9 @@ def _copy_cards(examined: Examined, across_splits: bool) -> tuple[list[_Card], i
     pairs: dict[frozenset[int], list[int]] = {}
     for sample in _ranked(copies.score, is_of_kind & is_apart)[: 2 * _SHOWN_UNFLAGGED]:
         pairs.setdefault(frozenset(pair := [sample, int(copies.nearest[sample])]), pair)
-    return cards + [_Card(pair, 2, False) for pair in pairs.values()][:_SHOWN_UNFLAGGED], len(firsts)
+    return cards + [_Card(pair, 2, float(copies.score[pair[0]]), False) for pair in pairs.values()][
+        :_SHOWN_UNFLAGGED
+    ], len(firsts)
 
 
 def _examples(
@@ -176,12 +182,23 @@ def _examples(
 
 
 def _drops(samples: Table) -> list[Drop]:
+    """Return the page's list. People delete by it, so it has no file that another sample needs too."""
     splits, indices, files = samples["split"], samples["index"], samples.get("file")
     return [
         Drop(
             plain_text(splits[row]), plain_index(indices[row]), plain_text(files[row]) if files else "", why, start, end
         )
         for row, why, start, end in sorted(rule for rule in rules(samples) if rule.end > FLAGGED)
+        if not (files and samples["shares_file"][row])
+    ]
+
+
+def _shared_files(samples: Table) -> list[str]:
+    if not (files := list(compress(samples.get("file", ()), samples.get("shares_file", ())))):
+        return []
+    return [
+        f"Some samples share one file, through a link or by being listed twice: {plain_text(listed(files))}. Deleting "
+        "one could take the others along, so the list to drop has none of them. The column `shares_file` marks all."
     ]
 
 
@@ -194,7 +211,7 @@ def _describe_data(examined: Examined) -> str:
 
 def summarise(examined: Examined, samples: Table, subject: list[str], show_fn: ShowFn | None) -> AuditSummary:
     """Return the summary, for which the samples that it shows are read again."""
-    verdicts, copies = examined.found.verdicts, examined.found.copies
+    verdicts = examined.found.verdicts
     bands, doubtful = _doubtful(examined)
     (duplicates, duplicate_groups), (leaks, leak_groups) = (_copy_cards(examined, kind) for kind in (False, True))
     large = {*doubtful, *(sample for card in duplicates + leaks for sample in card.members[:2])}
@@ -209,14 +226,14 @@ def summarise(examined: Examined, samples: Table, subject: list[str], show_fn: S
         )
 
     def pair_card(card: _Card) -> ClosePair:
-        score = float(copies.score[card.members[0]])
         sample, other, *more = (shown[member] for member in card.members)
-        return ClosePair(score if math.isfinite(score) else None, card.is_flagged, sample, other, more, card.size)
+        score = card.score if math.isfinite(card.score) else None
+        return ClosePair(score, card.is_flagged, sample, other, more, card.size)
 
     return AuditSummary(
         layers=examined.layers,
         splits=_counts(examined, samples),
-        notes=[f"{note.text}." for note in examined.warnings] + examined.remarks,
+        notes=[f"{note.text}." for note in examined.warnings] + examined.remarks + _shared_files(samples),
         labels=list(map(label_card, doubtful)),
         confused=_confused_pairs(examined),
         duplicates=list(map(pair_card, duplicates)),

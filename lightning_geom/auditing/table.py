@@ -1,11 +1,14 @@
 """The table of an audit, with a row for each sample."""
 
 import math
+import os
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
+from lightning_geom.auditing import items
 from lightning_geom.auditing.cleaning import Table, reasons
 from lightning_geom.auditing.examining import Examined
 from lightning_geom.auditing.splits import SplitRows
@@ -32,6 +35,7 @@ _MISSING = {
     "duplicate_index": -1,
     "duplicate_score": math.nan,
     "duplicate_group": -1,
+    "shares_file": False,
     **_NO_BOUNDARY,
 }
 
@@ -100,6 +104,15 @@ def _group_numbers(leaders: Tensor) -> Tensor:
     return (has_copies.cumsum(0) - 1)[leaders].where(has_copies[leaders], -1)
 
 
+def _share_files(examined: Examined, groups: Sequence[int]) -> list[bool]:
+    """Return which samples are read from the same file as another, through a link or by being listed twice."""
+    samples = ((split.source, index) for split in examined.splits for index in usable_indices(split))
+    paths = [items.path(*sample) if group >= 0 else None for sample, group in zip(samples, groups, strict=True)]
+    real = [path and os.path.realpath(path) for path in paths]
+    counts = Counter(real)
+    return [path is not None and counts[path] > 1 for path in real]
+
+
 def _given_labels(split: SplitRows) -> list[Any]:
     """Return a label for every sample. One that could not be read came with another's."""
     labels = dict(zip(split.usable.tolist(), split.usable_labels() or (), strict=False))
@@ -138,6 +151,9 @@ def sample_table(examined: Examined) -> Table:
         by_name["duplicate_file"] = _picked(files, copies.partner, "")
     if any(problems):
         table["problem"] = problems
-    add(by_name | {"duplicate_group": _group_numbers(copies.group).tolist()})
+    groups = _group_numbers(copies.group).tolist()
+    add(by_name | {"duplicate_group": groups})
+    if "file" in table:
+        add({"shares_file": _share_files(examined, groups)})
     why = reasons(table, FLAGGED)
     return table | {"keep": [not reason for reason in why], "reason": why}

@@ -15,6 +15,8 @@ _LAYOUTS = ("auto", "splits", "classes")
 _USUAL_SPLITS = (*TRAINING, *HELD_OUT)
 _ONLY_SPLIT, _LOOSE = "images", "."
 _UNLABELLED = -100
+# A split whose name has none of these words is likelier to be the training data than one that is held out.
+_RANKS = {"train": 0, "val": 2, "dev": 2, "test": 3, "hold": 4}
 
 
 @dataclass(frozen=True)
@@ -39,10 +41,10 @@ def _holds_splits(images: list[Path]) -> bool:
     return len(classes) > 1 and all(2 * len(a & b) > max(2, min(len(a), len(b))) for a, b in combinations(classes, 2))
 
 
-def _place(name: str, size: int) -> tuple[int, int]:
-    """Return a key that sorts training data first, then validation and test data, and the larger first."""
-    words = ("train", "val", "test")
-    return next((number for number, word in enumerate(words) if word in name.lower()), len(words)), -size
+def _place(name: str, labels: list[str | None]) -> tuple[bool, int, int]:
+    """Return a key that sorts training data first and unlabelled data last, and among equals the larger first."""
+    rank = next((rank for word, rank in _RANKS.items() if word in name.lower()), 1)
+    return not any(labels), rank, -len(labels)
 
 
 def read_layout(root: Path, size: int, layout: str) -> Layout:
@@ -73,5 +75,5 @@ def read_layout(root: Path, size: int, layout: str) -> Layout:
         inputs = ImageFiles([root / path for path, _ in found], size, scales, crops=False)
         return Samples(inputs, [numbers[x] for _, x in found], classes, [path.as_posix() for path, _ in found], root)
 
-    order = sorted(by_split, key=lambda name: (name == _LOOSE, *_place(name, len(by_split[name]))))
+    order = sorted(by_split, key=lambda name: (name == _LOOSE, *_place(name, [label for _, label in by_split[name]])))
     return Layout({name: samples(by_split[name]) for name in order}, skipped, has_split_folders)

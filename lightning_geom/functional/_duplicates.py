@@ -40,11 +40,16 @@ class Near(NamedTuple):
 def look_past_groups(
     shard: Shard, rows: Tensor, originals: Tensor, own: Neighbours, codes: Tensor
 ) -> tuple[Near, Neighbours]:
-    """Find the groups from this process's `own` neighbours, and return them with the neighbours that it is to use."""
+    """Find the groups from this process's `own` neighbours, and return them with the neighbours that it is to use.
+
+    It may change `rows`.
+    """
     neighbours = Neighbours(*map(shard.joined, own))
     groups = find_groups(shard, rows, originals, neighbours, codes)
     if (~groups.score.isnan()).double().mean() > _FEW_GROUPED:
-        own = nearest_neighbours(shard, rows, groups.leaders, NEIGHBOURS, lambda _: None)
+        # A large group has short rows, which would be near to everything.
+        lengths = torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp(min=1e-12)
+        own = nearest_neighbours(shard, rows.div_(lengths), groups.leaders, NEIGHBOURS, lambda _: None)
         neighbours = Neighbours(*map(shard.joined, own))
     return Near(groups, neighbours), own
 

@@ -2,7 +2,8 @@
 
 A sample's true class follows a softmax of its weighted scores, and its label follows from that class by noise: at
 random, from one class to another as a rule, or to a class that the sample resembles. The weights are fitted by
-likelihood, and the noise is counted. Fitted too, it would shrink to "no noise".
+likelihood under noise that is counted generously, since fitting both at once would shrink it to "no noise". The rate of
+random noise is then fitted to those weights.
 """
 
 from typing import NamedTuple
@@ -21,9 +22,11 @@ _FIRST_NOISE = 0.1
 _SUREST, _CERTAIN = 0.2, 0.99
 # A pair of classes gets a rate of its own from this many standard deviations, and has it in full at twice as many.
 _STANDS_OUT = 4.0
+# A small set cannot show as many. There it is enough that a pair has this many labels, and this share of its class.
+_PLAIN_COUNT, _PLAIN_SHARE = 5, 0.25
 # People confuse the sure samples least. These three were set on the labels of CIFAR-10N.
-_CONFUSED_OVER_SURE, _MOST_CONFUSED, _CONFUSION_TEMPERATURE = 15.0, 0.3, 4.0
-_DOUBTING_SAMPLES = 300  # Confusion is counted as if so many more sure samples showed none.
+_CONFUSED_OVER_SURE, _MOST_CONFUSED, _CONFUSION_TEMPERATURE = 27.0, 0.3, 4.0
+_DOUBTING_SAMPLES = 500  # Confusion is counted as if so many more sure samples showed none.
 # The weights are fitted as if at least this many labels were wrong, or they would soften to explain a few errors away.
 _LEAST_FITTED_NOISE = 0.03
 # Over a class's size squared, the chance that a true member resembles none of the others. It is greater in a
@@ -101,10 +104,7 @@ class _Guesses(NamedTuple):
 
 
 def _fitted_rate(classes: Tensor, chances: Tensor, sizes: Tensor) -> Tensor:
-    """Return the rate of random noise under which the labels are likeliest, by expectation maximisation.
-
-    It tends to be too low. But it uses all samples, and so it holds where the sure ones happen to be clean.
-    """
+    """Return the rate of random noise under which the labels are likeliest, by expectation maximisation."""
     right, wrong = chances[:, 0], (chances * _with_noise_rate(classes, 1.0, sizes)).sum(1)
     rate = right.new_tensor(_FIRST_NOISE)
     for _ in range(_NEWTON_STEPS):
@@ -119,16 +119,16 @@ class _Noise(NamedTuple):
     systematic: Tensor
 
 
-def _counted_noise(classes: Tensor, sure: _Guesses, sizes: Tensor, least: Tensor, allows_for_misses: bool) -> _Noise:
+def _counted_noise(classes: Tensor, sure: _Guesses, sizes: Tensor, fitted_rate: Tensor, is_generous: bool) -> _Noise:
     """Count the noise on the `sure` samples.
 
-    A pair of classes whose count stands out has a rate of its own, and the others share one, of at least `least`.
-    With `allows_for_misses`, the wrong guesses that the chances foresee are not counted as wrong labels.
+    A pair of classes whose count stands out has a rate of its own, and the others share what is left of `fitted_rate`.
+    If it `is_generous`, they share their counted rate where that is higher, and wrong guesses count as noise too.
     """
     count, is_other = len(sizes), sure.classes != sure.predicted[:, None]
     pairs, places = (sure.predicted[:, None] * count + sure.classes).unique(return_inverse=True)
     seen = places[:, 0].bincount(is_other[:, 0].double(), len(pairs))
-    misses = places.flatten().bincount((sure.chances * is_other).flatten(), len(pairs)) * allows_for_misses
+    misses = places.flatten().bincount((sure.chances * is_other).flatten(), len(pairs)) * (not is_generous)
     truth, given = pairs // count, pairs % count
     members = sure.predicted.bincount(minlength=count)[truth]
     shares = sizes[given] / (sizes.sum() - sizes[truth])
@@ -137,8 +137,10 @@ def _counted_noise(classes: Tensor, sure: _Guesses, sizes: Tensor, least: Tensor
         rate = ((seen - misses - systematic).sum().clamp(min=0) + 0.5) / (len(sure.classes) + 1)
         usual = misses + rate * shares * members
         deviations = (seen - usual) / (usual + 0.25).sqrt()
-        systematic = (seen - usual) * (deviations / _STANDS_OUT - 1).clamp(0, 1)
-    rate = rate.maximum(least - systematic.sum() / len(sure.classes))
+        is_plain = (seen >= _PLAIN_COUNT) & (seen > _PLAIN_SHARE * members) & (seen > 2 * usual)
+        systematic = (seen - usual) * (deviations / _STANDS_OUT - 1).clamp(0, 1).maximum(is_plain)
+    fitted_rate = (fitted_rate - systematic.sum() / len(sure.classes)).clamp(min=0.5 / (len(sure.classes) + 1))
+    rate = rate.maximum(fitted_rate) if is_generous else fitted_rate
     own_rates = systematic / (members + 1)
     wanted = classes * count + classes[:, :1]
     found = torch.searchsorted(pairs, wanted).clamp(max=len(pairs) - 1)
@@ -158,7 +160,7 @@ def _rate_of_confusion(sure: _Guesses, systematic: Tensor, classes: int) -> floa
     astray = (ranks > similar).sum() * (classes - 1) / (classes - 1 - similar)
     misses = (1 - sure.certainty).sum()
     standard_error = (misses + astray / 2 + 1).sqrt()
-    excess = (ranks > 0).sum() - astray - misses - systematic - standard_error
+    excess = (ranks > 0).sum() - astray - misses - systematic - 2 * standard_error
     return float((_CONFUSED_OVER_SURE * excess / (len(ranks) + _DOUBTING_SAMPLES)).clamp(0, _MOST_CONFUSED))
 
 
@@ -190,10 +192,10 @@ def judge_labels(evidence: Evidence, sizes: Tensor) -> Verdicts:
         certainty, column = (chances / counts).flip(1).max(1)  # A tie must not go to the label.
         predicted = classes.flip(1).gather(1, column[:, None])[:, 0]
         sure = _Guesses(classes, chances, predicted, certainty).surest()
-        least = _fitted_rate(classes[fitted], chances[fitted], sizes)
-        # Allowing for misses here would soften the weights, which would then foresee ever more misses.
-        likelihoods = _counted_noise(classes, sure, sizes, least, allows_for_misses=False).likelihoods
-    likelihoods, systematic = _counted_noise(classes, sure, sizes, least, allows_for_misses=True)
+        rate = _fitted_rate(classes[fitted], chances[fitted], sizes)
+        # Too little noise here would soften the weights, under which there would seem to be still less.
+        likelihoods = _counted_noise(classes, sure, sizes, rate, is_generous=True).likelihoods
+    likelihoods, systematic = _counted_noise(classes, sure, sizes, rate, is_generous=False)
     likelihoods.lerp_(_resemblances(chances, counts * sizes[classes]), _rate_of_confusion(sure, systematic, len(sizes)))
     own_sizes = sizes[classes[:, 0]]
     rarity = (sizes.mean() / own_sizes).clamp(min=1).sqrt()

@@ -100,8 +100,11 @@ def judge_splits(
         for split, own in rows.items()
     }
     telling = [split for split, own in rows.items() if own.sum() >= _JUDGED_FIT]
-    for split, own in rows.items():
-        used, fit = own if own.sum() >= _LARGE_SPLIT else is_labelled, fits[split]
+    for split in sorted(rows, key=lambda split: split not in telling):
+        own, fit = rows[split], fits[split]
+        # Memorised labels would make a small split's scores look far surer than they are.
+        unspoiled = is_labelled & ~torch.isin(splits, splits.new_tensor(judged.memorised))
+        used = own if own.sum() >= _LARGE_SPLIT else unspoiled
         part = Evidence(*(each[used] for each in evidence))
         # With a trained network, fitted weights would prefer the layer that has memorised most.
         scores = part.scores[:, :, layers > 2 :].sum(2, keepdim=True) if fit.is_trained else part.scores
@@ -114,10 +117,10 @@ def judge_splits(
             others = [fits[other] for other in telling if other != split]
             if _is_overfitted(fit, others) or (knows_enough and _hides_errors(on_early_flags)):
                 judged.memorised.append(split)
-                # Memorising can only hide an error, so the greater doubt counts.
-                is_early = early.probability > verdicts.probability
-                verdicts = Verdicts(*(a.where(is_early, b) for a, b in zip(early, verdicts, strict=True)))
-                if not knows_enough:
+                if knows_enough:  # Memorising can only hide an error, so the greater doubt counts.
+                    is_early = early.probability > verdicts.probability
+                    verdicts = Verdicts(*(a.where(is_early, b) for a, b in zip(early, verdicts, strict=True)))
+                else:
                     judged.unjudged.append(split)
                     verdicts.probability[verdicts.probability <= FLAGGED] = math.nan
         for whole, column in zip(judged.verdicts, verdicts, strict=True):

@@ -4,12 +4,14 @@ import builtins
 import csv
 import io
 import os
+import shutil
 import sys
 import threading
 import types
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, wraps
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -112,7 +114,7 @@ def _is_named_by_user(path: Any, own_packages: Collection[str]) -> bool:
 
 @contextmanager
 def withheld_files(own_packages: Collection[str]) -> Iterator[None]:
-    """Send to the null device what this thread writes to files that the user's code names."""
+    """Send to the null device what this thread writes to files that the user's code names, and delete none."""
     threads = {threading.get_ident()}
 
     def redirected_open(real: Callable[..., Any]) -> Callable[..., Any]:
@@ -133,8 +135,38 @@ def withheld_files(own_packages: Collection[str]) -> Iterator[None]:
 
         return call
 
-    # `torch.save` opens its file in C++.
-    places = ((builtins, "open", redirected_open), (io, "open", redirected_open), (torch, "save", redirected_save))
+    removed: set[str] = set()
+
+    def withheld_removal(real: Callable[..., Any]) -> Callable[..., Any]:
+        """A step may delete or move a file to make way for one that it then does not get to write."""
+
+        @wraps(real)
+        def call(path: Any, *args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() not in threads or not _is_named_by_user(path, own_packages):
+                return real(path, *args, **kwargs)
+            removed.add(os.fspath(path))
+            return Path(args[0]) if args and real.__qualname__ in ("Path.rename", "Path.replace") else None
+
+        return call
+
+    def made_again(real: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(real)
+        def call(path: Any, *args: Any, **kwargs: Any) -> Any:
+            is_still_there = threading.get_ident() in threads and os.fspath(path) in removed and Path(path).is_dir()
+            return None if is_still_there else real(path, *args, **kwargs)
+
+        return call
+
+    # `torch.save` opens its file in C++, and before Python 3.11 a `Path` has its own references to `os`'s functions.
+    places: list[tuple[Any, str, Callable[..., Any]]] = [
+        (builtins, "open", redirected_open),
+        (io, "open", redirected_open),
+        (torch, "save", redirected_save),
+        (shutil, "rmtree", withheld_removal),
+        *((os, name, withheld_removal) for name in ("remove", "unlink", "rmdir", "rename", "replace")),
+        *((Path, name, withheld_removal) for name in ("unlink", "rmdir", "rename", "replace")),
+        *((owner, "mkdir", made_again) for owner in (os, Path)),
+    ]
     with ExitStack() as stack:
         stack.callback(threads.clear)  # A module that is imported meanwhile may keep our `open`.
         for owner, name, redirected in places:

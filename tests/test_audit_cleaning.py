@@ -253,7 +253,7 @@ def test_tables_are_cleaned_with_every_cell_as_it_was(clean_texts):
     rows = [[f"{k:03}", text, "ab"[k % 2]] for k, text in enumerate(["NA", 'say "hi",\nthen go', *sentences(38)])]
     rows[5][2] = ""
     first = write_table("train/data.csv", [header, *rows[:30]], "utf-8-sig")
-    second = write_table("test/data.csv", [header, *rows[27:]])
+    second = write_table("test/data.csv", [header, *rows[27:], ["", "", ""]], delimiter=";")
     for _ in range(2):
         clean_texts(first, second, out=Path("out"))
     for name, kept in (("1-data-cleaned.csv", rows[:30]), ("2-data-cleaned-2.csv", rows[30:])):
@@ -267,11 +267,11 @@ ROWS = [["text", "category"], ["a fee of £5", "a"], ["hello", "b"]]
 @pytest.mark.parametrize(
     ("rows", "options", "cause"),
     [
-        (ROWS, {"delimiter": ";"}, "text;category.*with commas"),
+        ([["Report", ""], *ROWS], {}, "one column `text`.*first row"),
         (ROWS, {"encoding": "cp1252"}, "can't decode.*CSV UTF-8"),
         ([ROWS[0], ["hello", "there", "a"], *ROWS[1:]], {}, "line 2"),
         (ROWS[:1], {}, "at least two rows"),
-        ([], {}, "No columns"),
+        ([], {}, "CSV UTF-8"),
     ],
 )
 def test_a_table_that_cannot_be_read_is_refused_by_name(clean_texts, rows, options, cause):

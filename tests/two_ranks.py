@@ -141,6 +141,7 @@ def audited(wrap):
     (x, y), (u, v) = m.vectors(700), m.vectors(30, seed=1)
     x[600], u[3], y[::17] = x[5] + 1e-3, x[70], 0
     torch.manual_seed(0)
+    x[100:700:12] = x[100] + 1e-3 * torch.randn(50, 8)  # A group, whose members lie on both ranks.
     return audit(wrap(m.settled(m.mlp())), {"train": (x, y), "test": (u, v)}, verbose=False).samples
 
 

@@ -3,6 +3,7 @@
 The first file holds the training data.
 """
 
+import csv
 import sys
 from itertools import count
 from pathlib import Path
@@ -16,7 +17,7 @@ from lightning_geom import audit
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 COLUMNS = ["text", "category"]
-ADVICE = 'Save it as "CSV UTF-8" with commas, and with quotes around any text that holds a comma.'
+ADVICE = 'Save it as "CSV UTF-8", with the header in its first row and quotes around any text that holds a comma.'
 NO_LABEL = ""
 
 
@@ -24,10 +25,13 @@ def read_table(path: Path) -> pd.DataFrame:
     """Return a file's cells as they were written, or exit with the reason why it cannot be read."""
     try:
         # Without `header=None`, a row with a cell too many would make the first column an index in silence.
-        cells = pd.read_csv(path, header=None, dtype=str, na_filter=False)
-    except (OSError, ValueError) as error:
+        cells = pd.read_csv(
+            path, sep=None, engine="python", encoding="utf-8-sig", header=None, dtype=str, na_filter=False
+        )
+    except (OSError, ValueError, csv.Error) as error:
         sys.exit(f"Cannot read {path}: {str(error).strip()}. {ADVICE}")
-    table = cells[1:].set_axis(cells.iloc[0], axis=1)
+    table = cells[1:].fillna("").set_axis(cells.iloc[0], axis=1)
+    table = table[(table != "").any(axis=1)]
     names = [name.strip().lower() for name in table.columns]
     if any(names.count(name) != 1 for name in COLUMNS):
         sys.exit(f"{path} must have one column `text` and one `category`, but has {list(table.columns)}. {ADVICE}")

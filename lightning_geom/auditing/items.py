@@ -41,9 +41,8 @@ def _parts(item: Any) -> dict[Any, Any]:
 def contents(source: Source, indices: Sequence[Any]) -> Iterator[list[Any]]:
     """Yield the parts of each item as the data set has them, before any collating."""
     if not isinstance(source, LoaderSource):
-        columns = {key: value for key, value in _parts(source.batch).items() if hasattr(value, "__len__")}
-        size = len(source.indices)
-        yield from ([column[index] for column in columns.values() if len(column) == size] for index in indices)
+        columns = [column for column in _parts(source.batch).values() if isinstance(column, list | tuple)]
+        yield from ([column[index] for column in columns if len(column) == len(source.indices)] for index in indices)
         return
     with source.left_as_it_is():
         for index in indices:

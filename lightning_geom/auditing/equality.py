@@ -67,7 +67,8 @@ def _whole_hash(split: SplitRows, index: Any, parts: list[Any]) -> int | None:
     if (image := items.picture(split.source, index, parts)) is not None:
         return _hash(str(image.size), image.tobytes())
     texts = items.texts(parts) if split.takes_tokens else []
-    return _hash(folded(max(texts, key=len)).lower()) if texts else None
+    # These texts have the same tokens, so their case and spacing mean nothing to the model.
+    return _hash("".join(unicodedata.normalize("NFC", max(texts, key=len)).lower().split())) if texts else None
 
 
 def _told_apart(splits: Sequence[SplitRows], starts: Sequence[int], by_input: Tensor) -> Tensor:

@@ -11,11 +11,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_geom.functional._arithmetic import seeded
 from lightning_geom.functional._class_evidence import Evidence, multiplicities
 
 _ROUNDS = 3
 _NEWTON_STEPS = 12
 _FITTED_ROWS = 20_000
+_COUNTED_IN_A_CLASS = 100  # With many classes, noise is counted on more rows than are fitted.
 _FIRST_NOISE = 0.1
 # Noise is counted on this share of each class, and wherever the guess is this certain. Among the others, wrong guesses
 # would pass for noise.
@@ -32,7 +34,7 @@ _LEAST_FITTED_NOISE = 0.03
 # Over a class's size squared, the chance that a true member resembles none of the others. It is greater in a
 # rare class, which the fits neglect.
 _NOVELTY = 3.0
-_CHUNK_ROWS = 65_536
+_CHUNK_ROWS = 16_384
 
 
 class Verdicts(NamedTuple):
@@ -45,7 +47,7 @@ class Verdicts(NamedTuple):
     certainty: Tensor
 
 
-def _features(evidence: Evidence, rows: slice) -> Tensor:
+def _features(evidence: Evidence, rows: Tensor) -> Tensor:
     scores = evidence.scores[rows].double()
     return scores - scores.mean(1, keepdim=True)
 
@@ -175,32 +177,47 @@ def _resemblances(chances: Tensor, sizes: Tensor) -> Tensor:
     return shares
 
 
-def judge_labels(evidence: Evidence, sizes: Tensor) -> Verdicts:
-    """Return the verdicts on labelled samples. `sizes` are those of the classes in all the data."""
-    classes, counts = evidence.classes, multiplicities(len(sizes))
-    offsets = (counts * sizes[classes]).log()
-    fitted = slice(None, None, -(-len(classes) // _FITTED_ROWS))
-    features = _features(evidence, fitted)
-    weights = features.new_zeros(features.shape[2])
-    likelihoods = _with_noise_rate(classes, _FIRST_NOISE, sizes)
-    parts = [slice(start, start + _CHUNK_ROWS) for start in range(0, len(classes), _CHUNK_ROWS)]
-    for _ in range(_ROUNDS):
-        floor = _with_noise_rate(classes[fitted], _LEAST_FITTED_NOISE, sizes)
-        floor[:, 0] = 0
-        weights = _fitted_weights(features, offsets[fitted], likelihoods[fitted].maximum(floor), weights)
-        chances = torch.cat([(_features(evidence, part) @ weights + offsets[part]).softmax(1) for part in parts])
-        certainty, column = (chances / counts).flip(1).max(1)  # A tie must not go to the label.
-        predicted = classes.flip(1).gather(1, column[:, None])[:, 0]
-        sure = _Guesses(classes, chances, predicted, certainty).surest()
-        rate = _fitted_rate(classes[fitted], chances[fitted], sizes)
-        # Too little noise here would soften the weights, under which there would seem to be still less.
-        likelihoods = _counted_noise(classes, sure, sizes, rate, is_generous=True).likelihoods
+def _guesses(evidence: Evidence, rows: Tensor, weights: Tensor, sizes: Tensor) -> _Guesses:
+    classes, counts = evidence.classes[rows], multiplicities(len(sizes))
+    scores = torch.cat([_features(evidence, part) @ weights for part in rows.split(_CHUNK_ROWS)])
+    chances = (scores + (counts * sizes[classes]).log()).softmax(1)
+    certainty, column = (chances / counts).flip(1).max(1)  # A tie must not go to the label.
+    return _Guesses(classes, chances, classes.flip(1).gather(1, column[:, None])[:, 0], certainty)
+
+
+def _verdicts(guesses: _Guesses, sure: _Guesses, rate: Tensor, sizes: Tensor) -> Verdicts:
+    classes, chances, predicted, certainty = guesses
+    counts, own_sizes = multiplicities(len(sizes)), sizes[classes[:, 0]]
     likelihoods, systematic = _counted_noise(classes, sure, sizes, rate, is_generous=False)
     likelihoods.lerp_(_resemblances(chances, counts * sizes[classes]), _rate_of_confusion(sure, systematic, len(sizes)))
-    own_sizes = sizes[classes[:, 0]]
     rarity = (sizes.mean() / own_sizes).clamp(min=1).sqrt()
-    chances[:, 0] += _NOVELTY / own_sizes.square() * rarity * own_sizes / sizes.sum()
     joint = chances * likelihoods
+    right = joint[:, 0] + _NOVELTY / own_sizes.square() * rarity * own_sizes / sizes.sum() * likelihoods[:, 0]
     wrong = joint[:, 1:].sum(1)
     alternative = classes.gather(1, 1 + (joint / counts)[:, 1:].argmax(1, keepdim=True))[:, 0]
-    return Verdicts(wrong / (wrong + joint[:, 0]), alternative, predicted, certainty)
+    return Verdicts(wrong / (wrong + right), alternative, predicted, certainty)
+
+
+def judge_labels(evidence: Evidence, sizes: Tensor) -> Verdicts:
+    """Return the verdicts on labelled samples. `sizes` are those of the classes in all the data."""
+    count = len(evidence.classes)
+    order = torch.randperm(count, generator=seeded("label noise"), device="cpu")
+    fitted, counted = (
+        order[:most].sort().values for most in (_FITTED_ROWS, max(_FITTED_ROWS, _COUNTED_IN_A_CLASS * len(sizes)))
+    )
+    classes, features = evidence.classes[fitted], _features(evidence, fitted)
+    offsets = (multiplicities(len(sizes)) * sizes[classes]).log()
+    weights = features.new_zeros(features.shape[2])
+    likelihoods, floor = (_with_noise_rate(classes, rate, sizes) for rate in (_FIRST_NOISE, _LEAST_FITTED_NOISE))
+    floor[:, 0] = 0
+    for _ in range(_ROUNDS):
+        weights = _fitted_weights(features, offsets, likelihoods.maximum(floor), weights)
+        guesses = _guesses(evidence, counted, weights, sizes)
+        sure, rate = guesses.surest(), _fitted_rate(guesses.classes, guesses.chances, sizes)
+        # Too little noise here would soften the weights, under which there would seem to be still less.
+        likelihoods = _counted_noise(classes, sure, sizes, rate, is_generous=True).likelihoods
+    parts = [
+        _verdicts(_guesses(evidence, rows, weights, sizes), sure, rate, sizes)
+        for rows in torch.arange(count, device="cpu").split(_CHUNK_ROWS)
+    ]
+    return Verdicts(*map(torch.cat, zip(*parts, strict=True)))

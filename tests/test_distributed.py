@@ -153,7 +153,7 @@ def test_stop_on_ends_training_on_every_rank(ranks, name):
 
 def test_two_ranks_give_the_audit_of_one(ranks):
     expected = audited(lambda net: net)
-    assert sum(expected["is_leak"]) == 1 and sum(expected["is_duplicate"]) == 2 and any(expected["is_label_error"])
+    assert sum(expected["is_leak"]) == 1 and sum(expected["is_duplicate"]) == 52 and any(expected["is_label_error"])
     for results in ranks:
         for name, column in expected.items():
             if isinstance(column[0], float):

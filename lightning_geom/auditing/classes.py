@@ -63,17 +63,18 @@ def _without_marks(splits: Sequence[SplitRows], given: ClassNames) -> tuple[list
 
 def _by_name(lists: Sequence[Mapping[int, str]]) -> tuple[dict[int, str], list[dict[int, int] | None]]:
     """Return one list of classes for all, and for each split with another list what its labels become."""
-    joined = dict(next(filter(None, lists), {}))
+    first = next(filter(None, lists), {})
+    joined = dict(first)
     numbers = {name: label for label, name in joined.items()}
     translations: list[dict[int, int] | None] = []
-    for own, first in zip(lists, [dict(joined)] * len(lists), strict=True):
+    for own in lists:
         for name in own.values() if own != first else ():
             joined[numbers.setdefault(name, len(joined))] = name
         translations.append({label: numbers[name] for label, name in own.items()} if own and own != first else None)
     return joined, translations
 
 
-def _without_placeholders(splits: Sequence[SplitRows], columns: list[Column], names: Mapping[Any, str]) -> list[str]:
+def _clear_placeholders(splits: Sequence[SplitRows], columns: list[Column], names: Mapping[Any, str]) -> list[str]:
     """Clear the labels of a split that has only one, which no other split has, and return what to say of it."""
     found = [set(column or ()) - {None} for column in columns]
     real = set().union(*(own for own in found if len(own) > 1))
@@ -136,7 +137,7 @@ def join_classes(splits: Sequence[SplitRows], given: ClassNames, model: nn.Modul
     for number, (column, translation) in enumerate(zip(columns, translations, strict=True)):
         if column and translation:
             columns[number] = [translation.get(label) for label in column]
-    remarks += _without_placeholders(splits, columns, known)
+    remarks += _clear_placeholders(splits, columns, known)
     present = [set(column or ()) - {None} for column in columns]
     if len({type(label) is str for own in present for label in own}) > 1:
         raise ProbeError("Some splits have names as labels and others numbers. Give all the same, or use `label_fn`.")

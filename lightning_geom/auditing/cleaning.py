@@ -21,6 +21,7 @@ class Rule(NamedTuple):
 
 
 def _have_labels(samples: Table) -> list[bool]:
+    """Return which samples have a label. Just those get a suggestion, whatever number marks the others."""
     return [bool(name) for name in samples.get("suggested_class", [""] * len(samples["split"]))]
 
 

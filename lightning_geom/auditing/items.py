@@ -65,7 +65,8 @@ def path(source: Source, index: Any) -> Path | None:
         dataset = dataset.dataset
     root = getattr(dataset, "root", None)
     inside = Path(root if isinstance(root, str | PathLike) else "", name)
-    return inside if os.path.exists(inside) else Path(name)  # noqa: PTH110  It raises for no name.
+    # `Path.exists` would raise for a name that is too long, or in a folder that cannot be read.
+    return inside if os.path.exists(inside) else Path(name)  # noqa: PTH110
 
 
 def picture(source: Source, index: Any, parts: Sequence[Any]) -> Image.Image | None:

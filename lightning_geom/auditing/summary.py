@@ -162,9 +162,8 @@ def _copy_cards(examined: Examined, across_splits: bool) -> tuple[list[_Card], i
     pairs: dict[frozenset[int], list[int]] = {}
     for sample in _ranked(copies.score, is_of_kind & is_apart)[: 2 * _SHOWN_UNFLAGGED]:
         pairs.setdefault(frozenset(pair := [sample, int(copies.nearest[sample])]), pair)
-    return cards + [_Card(pair, 2, float(copies.score[pair[0]]), False) for pair in pairs.values()][
-        :_SHOWN_UNFLAGGED
-    ], len(firsts)
+    unflagged = [_Card(pair, 2, float(copies.score[pair[0]]), False) for pair in pairs.values()]
+    return cards + unflagged[:_SHOWN_UNFLAGGED], len(firsts)
 
 
 def _examples(

@@ -53,7 +53,7 @@ def examine(
 
     Args:
         layers: This process's rows at each layer, in the order of depth and with the input first.
-        splits: Each of all samples' split, in ascending order.
+        splits: For each of all samples, the number of its split. They ascend.
         codes: Each one's class from 0, or -1.
         own_accuracies: By split, the balanced accuracy of the model's own predictions, or NaN.
         advance: Gets the search's progress in pairs. With None, there is no search.

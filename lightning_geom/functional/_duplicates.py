@@ -40,9 +40,10 @@ class Near(NamedTuple):
 def look_past_groups(
     shard: Shard, rows: Tensor, originals: Tensor, own: Neighbours, codes: Tensor
 ) -> tuple[Near, Neighbours]:
-    """Find the groups from this process's `own` neighbours, and return them with the neighbours that it is to use.
+    """Find the groups of near copies and, if they are common, search again with each group as one sample.
 
-    It may change `rows`.
+    `own` are the neighbours of this process's samples. They are returned too, anew after a second search, which also
+    scales `rows` in place.
     """
     neighbours = Neighbours(*map(shard.joined, own))
     groups = find_groups(shard, rows, originals, neighbours, codes)

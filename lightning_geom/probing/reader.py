@@ -69,8 +69,7 @@ class ProbeReader:
         self._plan: Plan | None = None
         self.points: Points | None = None
         self.labels: LabelChoice | None = None
-        self._labels_of_all_rows: LabelChoice | None = None
-        self._labelled_rows: list[int] | None = None  # None unless some samples are marked as unlabelled.
+        self._labels_of_all_rows: LabelChoice | None = None  # `labels` leaves out those marked as unlabelled.
         self.score = Score("")
         self._most_samples = math.inf
         self._calls_vary = False
@@ -116,10 +115,16 @@ class ProbeReader:
         return self.drawn_probe
 
     @property
+    def _labelled_rows(self) -> list[int] | None:
+        """The rows that have a label, or None unless some samples are marked as unlabelled."""
+        labels = self._labels_of_all_rows
+        return labels.labelled_rows() if labels is not None and labels.unlabelled else None
+
+    @property
     def count(self) -> int:
         """The number of rows that `read` has given. Samples that are marked as unlabelled have none."""
         assert self.points is not None
-        return self.points.count if self._labelled_rows is None else len(self._labelled_rows)
+        return self.points.count if (labelled := self._labelled_rows) is None else len(labelled)
 
     @property
     def has_run_out_of_memory(self) -> bool:
@@ -181,11 +186,10 @@ class ProbeReader:
         if self.labels is None:
             self.labels = self._labels_of_all_rows = self._choose_labels(one_pass.label_columns)
             self._warn(self.labels.notes)
-            self._labelled_rows = self.labels.labelled_rows() if self.labels.unlabelled else None
             self.labels = self.labels.of_labelled_rows() if self.labels.unlabelled else self.labels
-        if self._labelled_rows is not None:
+        if (labelled := self._labelled_rows) is not None:
             for name, rows in captured.rows.items():
-                captured.rows[name] = rows[self._labelled_rows]
+                captured.rows[name] = rows[labelled]
         if wanted.score:
             spec = plan.output
             labels = self._labels_of_all_rows or self.labels

@@ -50,8 +50,7 @@
       const sample = button.parentElement;
       const place = [...sample.parentElement.children].indexOf(sample);
       const file = sample.closest(".card").querySelectorAll(".files li")[place];
-      const { src, alt } = button.firstElementChild;
-      Object.assign(dialog.querySelector("img"), { src, alt });
+      dialog.querySelector("div").replaceChildren(button.firstElementChild.cloneNode());
       dialog.querySelector("p").textContent = [sample.querySelector("b").textContent, file?.textContent].filter(Boolean).join(": ");
       dialog.showModal();
     });

@@ -56,5 +56,7 @@ plugins:
             show_root_heading: true
             show_source: false
             show_bases: false
+            # Options are declared once, and reach the signatures only at run time.
+            docstring_options: { warn_unknown_params: false, warn_missing_types: false }
             members_order: source
             filters: ["!^_", "!^on_", "!^(setup|teardown|state_key)$"]

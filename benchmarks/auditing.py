@@ -30,7 +30,7 @@ from lightning_geom.experiments import initialisation, models
 from lightning_geom.experiments.datamodule import Data
 from lightning_geom.experiments.image_folder import image_folder
 from lightning_geom.probing.options import ReadingOptions
-from lightning_geom.probing.runtime import Runtime
+from lightning_geom.runtime.passes import Runtime
 
 T = TypeVar("T")
 

@@ -18,6 +18,7 @@ SUITE = {
     "language_model": "measuring",
     "two_ranks": "ranks",
     "epoch": "training",
+    "short_epochs": "training",
     "stable_pretraining": "rival",
     "budget": "training",
     "repeated": "training",

@@ -6,9 +6,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.loggers import CSVLogger
-from torch.utils.data import DataLoader, Subset
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Subset, TensorDataset, random_split
 
 from benchmarks.harness import Bench, Row, process_bytes, release_freed_memory
 from lightning_geom import GeometryMonitor
@@ -112,3 +114,43 @@ def repeated(bench: Bench) -> Iterator[Row]:
     )
     growth = (memory.bytes[114] - memory.bytes[14]) / 100 / 1e6
     yield Row("100 measurements of `cifar_cnn` in a row", f"{growth:.2f} MB each")
+
+
+def _digits_fit(callbacks: list[Callback]) -> None:
+    x, y = load_digits(return_X_y=True)
+    samples = TensorDataset(torch.tensor(x / 16, dtype=torch.float32), torch.tensor(y))
+    train, validation = random_split(samples, [1500, 297], torch.Generator().manual_seed(0))
+    net = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10))
+    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = Trainer(
+            accelerator="cpu", max_epochs=100, callbacks=callbacks, logger=TensorBoardLogger(folder), **quiet
+        )
+        trainer.fit(_Perceptron(net), DataLoader(train, 50, shuffle=True), DataLoader(validation, 50))
+
+
+class _Perceptron(LightningModule):
+    """As little as a step can do, so that the callback's share is as large as it gets."""
+
+    def __init__(self, net: nn.Module) -> None:
+        super().__init__()
+        self.net = net
+
+    def training_step(self, batch: list[Tensor], _: int) -> Tensor:
+        return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+    def validation_step(self, batch: list[Tensor], _: int) -> None:
+        self.log("validation_loss", nn.functional.cross_entropy(self.net(batch[0]), batch[1]))
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.parameters())
+
+
+def short_epochs(bench: Bench) -> Iterator[Row]:
+    """Whole fits, with the drawing at their end."""
+    monitor = GeometryMonitor()
+    bare, watched = bench.race(3, partial(_digits_fit, []), partial(_digits_fit, [monitor]))
+    yield Row(
+        "100 epochs of a 64-256-256-10 MLP on the digits, in batches of 50, with TensorBoard and no options",
+        f"{watched / bare:.2f}x ({watched:.3g} s against {bare:.3g} s), with {len(monitor.history)} measurements",
+    )

@@ -9,12 +9,12 @@ if TYPE_CHECKING:
     from lightning_geom.auditing.api import audit
     from lightning_geom.callbacks.monitor import GeometryMonitor
     from lightning_geom.callbacks.scan import BoundaryScan
-    from lightning_geom.comparison import compare
     from lightning_geom.findings.finding import Finding
     from lightning_geom.measurement.snapshot import Snapshot
     from lightning_geom.metrics._registry import LayerView, register_quantity
-    from lightning_geom.probing.state.weights import init_gaussian
-    from lightning_geom.standalone import Tracker, measure
+    from lightning_geom.monitoring.comparison import compare
+    from lightning_geom.monitoring.standalone import Tracker, measure
+    from lightning_geom.runtime.state.weights import init_gaussian
 
 __all__ = [
     "BoundaryScan",
@@ -42,12 +42,12 @@ _HOMES = {
     "GeometryWarning": "_errors",
     "Snapshot": "measurement.snapshot",
     "LayerView": "metrics._registry",
-    "Tracker": "standalone",
+    "Tracker": "monitoring.standalone",
     "register_quantity": "metrics._registry",
-    "init_gaussian": "probing.state.weights",
-    "measure": "standalone",
+    "init_gaussian": "runtime.state.weights",
+    "measure": "monitoring.standalone",
     "audit": "auditing.api",
-    "compare": "comparison",
+    "compare": "monitoring.comparison",
 }
 
 

@@ -2,7 +2,8 @@
 
 import difflib
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from lightning_geom._credentials import public_text
@@ -69,6 +70,24 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
     return any(words in str(error) for words in ("out of memory", "can't allocate memory", "ALLOC_FAILED"))
+
+
+def first_line(error: BaseException) -> str:
+    return describe(error).partition("\n")[0]
+
+
+@contextmanager
+def attempt(on_failure: Callable[[str], object] = str) -> Iterator[None]:
+    """Go on after any error inside, and give its first line to `on_failure`. The user's code may raise anything.
+
+    Lack of memory is still raised, since the measurement is then repeated in smaller batches.
+    """
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        on_failure(first_line(error))
 
 
 def release_frames(error: BaseException | None) -> None:

@@ -1,5 +1,6 @@
 """Small LightningModules and data of the kinds that people train."""
 
+import csv
 import random
 from collections import OrderedDict, UserDict
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+
+from lightning_geom import GeometryMonitor
 
 # Noise this faint changes the bits of the weights, and leaves the right numbers known.
 FAINT = 1e-4
@@ -350,3 +353,22 @@ class EpochSampler(torch.utils.data.Sampler):
 class TwoSources(Plain):
     def training_step(self, batch, batch_idx):
         return self.loss(batch["a"]) + self.loss(batch["b"])
+
+
+def monitor(**options):
+    return GeometryMonitor(**{"report": False, "strict": True} | options)
+
+
+def steps(callback):
+    return [snapshot.step for snapshot in callback.history]
+
+
+def csv_rows(folder):
+    with (folder / "scalars.csv").open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def blobs(seed=0, count=256, classes=4):
+    labels = torch.arange(count) % classes
+    noise = torch.randn(count, 8, generator=torch.Generator().manual_seed(seed))
+    return noise + 3 * F.one_hot(labels, 8), labels

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from lightning_geom import Tracker, measure
 from tests import models as m
-from tests.test_monitor import monitor
+from tests.models import monitor
 
 
 class OwnReLU(torch.autograd.Function):

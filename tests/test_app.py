@@ -19,9 +19,9 @@ from lightning_geom.experiments import app, cli, initialisation, loggers, models
 from lightning_geom.reporting import load_run
 from lightning_geom.reporting.sources import gather_runs
 from tests import models as m
+from tests.models import steps
 from tests.reference import assert_same_scalars
 from tests.test_data import save
-from tests.test_monitor import steps
 from tests.wandb_file import offline_runs
 
 QUICK = ["callbacks.geometry.report=false", "trainer.enable_progress_bar=false"]

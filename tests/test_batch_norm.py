@@ -9,8 +9,8 @@ from torch import nn
 
 from lightning_geom import Tracker, measure
 from tests import models as m
+from tests.models import monitor
 from tests.oracle import start_batch_norm
-from tests.test_monitor import monitor
 
 
 def stack(depth):

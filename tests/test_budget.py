@@ -7,15 +7,15 @@ from itertools import pairwise
 import pytest
 
 from lightning_geom import GeometryMonitor
-from lightning_geom.callbacks.budget import Budget
-from lightning_geom.measurement import clock as clock_module
-from lightning_geom.measurement.clock import Clock
 from lightning_geom.measurement.tracker import ProbeTracker
+from lightning_geom.monitoring.schedule import Budget
 from lightning_geom.probing.batching import BatchingSearch
-from lightning_geom.probing.ranks.group import Ranks
+from lightning_geom.runtime import devices
+from lightning_geom.runtime.devices import Clock
+from lightning_geom.runtime.ranks.group import Ranks
 from tests import models as m
 from tests.contract import Setup, outcome
-from tests.test_monitor import monitor, steps
+from tests.models import monitor, steps
 
 
 class Time:
@@ -35,7 +35,7 @@ class CountingRanks(Ranks):
 
 @pytest.fixture
 def time(monkeypatch):
-    monkeypatch.setattr(clock_module, "time", fake := Time())
+    monkeypatch.setattr(devices, "time", fake := Time())
     return fake
 
 
@@ -95,14 +95,6 @@ def test_on_a_trainer_it_turns_the_epochs_off_and_changes_nothing(time, monkeypa
     assert "had no room" not in caplog.text
     outcome(setup, [callback := monitor(budget=0.002)])
     assert steps(callback) == [0, 200] and "`budget=0.002` had no room for a measurement of 0.5 s" in caplog.text
-
-
-def test_one_long_epoch_gets_a_hint(caplog):
-    caplog.set_level(logging.INFO)
-    for options, epochs, is_hinted in (({}, 1, True), ({}, 2, False), ({"budget": 0.1}, 1, False)):
-        caplog.clear()
-        m.make_trainer(monitor(**options), max_epochs=epochs).fit(m.Plain(), m.loader())
-        assert ("`budget=0.01`" in caplog.text) == is_hinted
 
 
 @pytest.mark.parametrize("budget", [0, 1, 5, "1%", True])

@@ -137,7 +137,7 @@ class Files(torch.utils.data.TensorDataset):
 @pytest.mark.parametrize("log_samples", [False, True])
 def test_wandb_gets_samples_only_on_request(log_samples, tmp_path, monkeypatch):
     said = []
-    monkeypatch.setattr("lightning_geom.callbacks.base.rank_zero_info", said.append)
+    monkeypatch.setattr("lightning_geom.callbacks.scan.rank_zero_info", said.append)
     model = m.Plain(nn.Sequential(nn.Flatten(), nn.Linear(16, 30), nn.ReLU(), nn.Linear(30, 3)))
     # The scan comes first, so that the monitor's last drawing finds its files.
     callbacks = [BoundaryScan(dirpath="local", **({"log_samples": True} if log_samples else {}))]

@@ -5,9 +5,9 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 
 from lightning_geom.reporting import load_run
+from tests.models import steps
 from tests.reference import assert_same_scalars
 from tests.test_app import train  # noqa: F401  A fixture.
-from tests.test_monitor import steps
 
 
 @pytest.fixture

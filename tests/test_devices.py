@@ -16,13 +16,12 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_geom
 from lightning_geom import GeometryMonitor, GeometryWarning, Tracker, measure, theory
-from lightning_geom.measurement import clock
+from lightning_geom.runtime import devices as clock
 from tests import models as m
-from tests.models import loader, make_trainer, vectors
+from tests.models import loader, make_trainer, monitor, steps, vectors
 from tests.pretended import pretended
 from tests.reference import assert_same_scalars
 from tests.released_runs import padded_texts
-from tests.test_monitor import monitor, steps
 
 both_kinds = pytest.mark.parametrize("kind", ["cuda", "mps"])
 

@@ -8,9 +8,9 @@ from lightning_geom import functional, measure, metrics
 from lightning_geom.reporting import load_run
 from tests import models as m
 from tests.launching import run_on_two_ranks
+from tests.models import monitor, steps
 from tests.reference import assert_same_scalars
 from tests.test_metrics import floats, sample
-from tests.test_monitor import monitor, steps
 from tests.two_ranks import READINGS, SIZE, STRATEGIES, Model, audited, data, readings
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(660)]

@@ -18,9 +18,9 @@ from lightning_geom import GeometryMonitor, GeometryWarning
 from lightning_geom.reporting import load_run
 from tests import models as m
 from tests.contract import Setup, outcome, train_only
-from tests.models import loader, make_trainer
+from tests.models import csv_rows, loader, make_trainer, monitor, steps
 from tests.test_measure import MeanNorm
-from tests.test_monitor import KEY, csv_rows, monitor, steps
+from tests.test_monitor import KEY
 
 
 class InProbe(nn.ReLU):

@@ -16,16 +16,10 @@ from lightning_geom.findings.finding import RULES, Rule
 from lightning_geom.reporting import load_run
 from tests import models as m
 from tests.contract import Setup, outcome
-from tests.test_monitor import monitor
+from tests.models import blobs, monitor
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 pytestmark = pytest.mark.filterwarnings("ignore:.*(NaN or infinite activations|Dead layer)")
-
-
-def blobs(seed=0, count=256, classes=4):
-    labels = torch.arange(count) % classes
-    noise = torch.randn(count, 8, generator=torch.Generator().manual_seed(seed))
-    return noise + 3 * F.one_hot(labels, 8), labels
 
 
 class Model(m.Plain):

@@ -11,15 +11,15 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from lightning_geom import GeometryWarning, Tracker, functional, measure, metrics
-from lightning_geom.probing.samples.batches import Batch
+from lightning_geom.runtime.batches import Batch
 from tests import models as m
 from tests import reference
 from tests.contract import Setup, check_contract, outcome, train_only
+from tests.models import monitor
 from tests.reference import assert_same_scalars
 from tests.test_faults import faulty
 from tests.test_functional import HARD
 from tests.test_metrics import KINDS, floats, sample
-from tests.test_monitor import monitor
 from tests.test_setups import SETUPS
 from tests.test_stacks import CASES
 

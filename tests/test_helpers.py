@@ -18,8 +18,7 @@ from torch import nn
 
 from lightning_geom import GeometryWarning
 from tests import models as m
-from tests.models import loader, make_trainer
-from tests.test_monitor import monitor, steps
+from tests.models import loader, make_trainer, monitor, steps
 
 HELPERS = """
 class Plain:

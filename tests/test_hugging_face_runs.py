@@ -36,10 +36,10 @@ from trl import SFTConfig, SFTTrainer
 from lightning_geom import GeometryWarning, measure, reporting
 from lightning_geom.reporting import load_run
 from tests import models as m
+from tests.models import monitor
 from tests.reference import assert_same_scalars
 from tests.released_runs import hugging_face_trainer as make
 from tests.test_hugging_face import outcome, steps, tokenizer, watched
-from tests.test_monitor import monitor
 
 QUIET = {"report_to": "none", "use_cpu": True, "disable_tqdm": True, "save_strategy": "no"}
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from lightning_geom.reporting import load_run
-from tests.test_monitor import steps
+from tests.models import steps
 from tests.wandb_file import offline_runs
 
 pytestmark = pytest.mark.slow

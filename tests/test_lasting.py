@@ -17,8 +17,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning_geom import BoundaryScan, GeometryMonitor, GeometryWarning, Tracker
 from lightning_geom.reporting import load_run, write_report
 from tests import models as m
-from tests.models import loader, make_trainer, vectors
-from tests.test_monitor import csv_rows, monitor, steps
+from tests.models import csv_rows, loader, make_trainer, monitor, steps, vectors
 from tests.test_tracker import assert_same_history
 
 

@@ -14,10 +14,9 @@ from lightning_geom.functional._arithmetic import seeded
 from lightning_geom.probing.samples import sources
 from lightning_geom.probing.samples.order import shuffled
 from tests import models as m
-from tests.models import loader, make_trainer, vectors
+from tests.models import loader, make_trainer, monitor, steps, vectors
 from tests.pretended import pretended
 from tests.reference import assert_same_scalars
-from tests.test_monitor import monitor, steps
 
 
 class Virtual(Dataset):

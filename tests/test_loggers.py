@@ -14,10 +14,9 @@ from torch import nn
 from lightning_geom import BoundaryScan, GeometryMonitor
 from tests import models as m
 from tests.curves import csv_curves
-from tests.models import loader, make_trainer
-from tests.test_findings import Model, blobs, kill
+from tests.models import blobs, loader, make_trainer, monitor
+from tests.test_findings import Model, kill
 from tests.test_measure import MeanNorm
-from tests.test_monitor import monitor
 from tests.wandb_file import offline_runs
 
 STARRED = """

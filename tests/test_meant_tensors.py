@@ -13,8 +13,8 @@ from torch.utils.data import IterableDataset
 from lightning_geom import GeometryMonitor, GeometryWarning, Tracker, functional, measure
 from lightning_geom.reporting import load_run
 from tests import models as m
+from tests.models import monitor, steps
 from tests.reference import assert_same_scalars
-from tests.test_monitor import monitor, steps
 
 
 def perceptron(*widths, ends_linear=True):
@@ -218,7 +218,7 @@ def test_the_summary_gives_the_start_of_the_layer_that_it_names(monkeypatch):
 
     model, said = Dying(perceptron(8, 40, 40, 3)), []
     model.net[2].bias.data[:16] = -100
-    monkeypatch.setattr("lightning_geom.callbacks.base.rank_zero_info", said.append)
+    monkeypatch.setattr("lightning_geom.callbacks.loop.rank_zero_info", said.append)
     m.make_trainer(callback := GeometryMonitor(report=False)).fit(model, m.loader())
     start, end, layer = re.search(r"dead_units +(\S+) > (\S+) +at (\S+)", said[-1]).groups()
     assert (float(start), float(end), layer) == (0, 0.75, "net.1")

@@ -1,7 +1,6 @@
 """The schedule, and that each snapshot shows the weights of its step."""
 
 import copy
-import csv
 import logging
 from collections import Counter
 from datetime import timedelta
@@ -17,25 +16,12 @@ from torch import nn
 from lightning_geom import GeometryMonitor, init_gaussian, measure
 from tests import models as m
 from tests import reference
-from tests.models import loader, make_trainer, vectors
+from tests.models import csv_rows, loader, make_trainer, monitor, steps, vectors
 from tests.reference import assert_same_scalars
 
 KEY = "geom_mean_width/net.relu2"
 NO_START = ["cka_to_start"]  # `measure` has none.
 WITHOUT_CKA = ["scale", "angle_ratio", "boundary_margin", "mean_width"]
-
-
-def monitor(**options):
-    return GeometryMonitor(**{"report": False, "strict": True} | options)
-
-
-def steps(callback):
-    return [snapshot.step for snapshot in callback.history]
-
-
-def csv_rows(folder):
-    with (folder / "scalars.csv").open(newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file))
 
 
 class Copies(Callback):

@@ -12,7 +12,8 @@ from lightning_geom import BoundaryScan, GeometryMonitor, Tracker
 from lightning_geom.findings.finding import RULES
 from lightning_geom.reporting import load_run
 from tests import models as m
-from tests.test_findings import Model, blobs, found, kill
+from tests.models import blobs
+from tests.test_findings import Model, found, kill
 from tests.test_wiring import bert, dicts
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(Dead layer|one class)")

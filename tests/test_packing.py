@@ -5,7 +5,7 @@ import pickle
 import pytest
 import torch
 
-from lightning_geom.probing.ranks.packing import pack, unpack
+from lightning_geom.runtime.ranks.group import pack, unpack
 
 TENSORS = {
     "scalar": torch.tensor(1.5),
@@ -30,11 +30,6 @@ def test_tensors_keep_their_values_types_and_order_in_memory():
     assert found["again"] is found["first"]["bfloat16"] and found["text"] == "é"
     assert found["first"]["channels last"].stride() == TENSORS["channels last"].stride()
     assert found["first"]["with gradient"].requires_grad
-
-
-def test_a_view_travels_without_the_rest_of_its_storage():
-    view = torch.zeros(100_000)[:10]
-    assert len(pack(view, None)) < 400 and len(pickle.dumps(view)) > 400_000
 
 
 def test_what_cannot_be_pickled_fails_before_it_is_sent():

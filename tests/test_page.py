@@ -17,8 +17,8 @@ from lightning_geom.reporting.names import distinct_names, short_names
 from tests import models as m
 from tests import reference
 from tests.browsing import browser, curves, dots, opened, place  # noqa: F401
-from tests.test_findings import Model, blobs, fit, kill
-from tests.test_monitor import csv_rows
+from tests.models import blobs, csv_rows
+from tests.test_findings import Model, fit, kill
 from tests.test_report import FORMAT_1, NAMES, monitor  # noqa: F401
 
 pytestmark = pytest.mark.slow

@@ -16,7 +16,8 @@ from lightning_geom.experiments.models import cifar_cnn, mlp
 from lightning_geom.reporting import Run, load_run, show, write_report
 from tests import models as m
 from tests.browsing import browser, curves, dots, opened, place  # noqa: F401
-from tests.test_findings import Model, blobs, fit
+from tests.models import blobs
+from tests.test_findings import Model, fit
 
 pytestmark = [pytest.mark.slow, pytest.mark.browser, pytest.mark.filterwarnings("ignore:.*Dead layer")]
 

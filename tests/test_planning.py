@@ -1,6 +1,7 @@
 """What a number means follows from what the step is seen to do, and not from names or shapes. No Trainer is needed."""
 
 import copy
+import threading
 from dataclasses import dataclass
 
 import pytest
@@ -11,9 +12,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_geom import BoundaryScan, GeometryWarning, Tracker, functional, measure
 from tests import models as m
-from tests.models import loader, make_trainer, spy, vectors
+from tests.models import loader, make_trainer, monitor, spy, steps, vectors
 from tests.reference import assert_same_scalars
-from tests.test_monitor import monitor, steps
 
 
 def module(loss, **parts):
@@ -344,3 +344,16 @@ def test_a_token_that_ends_one_text_several_times_is_not_called_padding():
     ids[6, 5] = 8  # This text is in the first batch, and in no trial.
     tracker = Tracker(nn.Sequential(nn.Embedding(9, 8), small()), loader((ids,)))
     assert tracker.measure().samples == 48  # A warning would be an error here.
+
+
+def test_the_trials_leave_no_grad_as_it_is_for_other_threads():
+    original, seen = torch.no_grad.__enter__, []
+    look = spy(lambda: seen.append(torch.no_grad.__enter__ is original))
+
+    def in_another_thread(*_):
+        (thread := threading.Thread(target=look)).start()
+        thread.join()
+
+    (net := m.mlp()).register_forward_pre_hook(in_another_thread)
+    measure(net, vectors())
+    assert len(seen) > 3 and all(seen)

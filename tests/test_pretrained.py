@@ -9,8 +9,8 @@ from torch import nn
 from lightning_geom import measure
 from lightning_geom.experiments import initialisation, models
 from tests import models as m
+from tests.models import monitor, steps
 from tests.reference import assert_same_scalars
-from tests.test_monitor import monitor, steps
 
 pytestmark = pytest.mark.download
 

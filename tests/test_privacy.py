@@ -1,6 +1,7 @@
 """A checkpoint gives no sample away, whatever the batches are made of, and still continues `cka_to_start`."""
 
 import pickle
+import pickletools
 from pathlib import Path
 
 import numpy as np
@@ -8,13 +9,14 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from PIL import Image
+from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_geom import BoundaryScan, GeometryWarning, Tracker
+from lightning_geom import BoundaryScan, GeometryMonitor, GeometryWarning, Tracker
+from lightning_geom.reporting import load_run
 from tests import models as m
-from tests.models import loader, make_trainer, vectors
+from tests.models import loader, make_trainer, monitor, steps, vectors
 from tests.released_runs import Configured
-from tests.test_monitor import monitor, steps
 
 
 class Slotted:
@@ -101,7 +103,7 @@ def test_a_callback_among_the_hyperparameters_stores_no_sample(given):
     trainer = make_trainer(max_epochs=1)
     trainer.fit(Configured(callbacks), loader(m.Stream()))
     trainer.save_checkpoint("model.ckpt")
-    stored, starts = Path("model.ckpt").read_bytes(), callbacks[0]._trackers[""]._state.cka.layers
+    stored, starts = Path("model.ckpt").read_bytes(), callbacks[0]._results.main.state.cka.layers
     rows = [*vectors()[0], *starts["input"], *torch.from_numpy(callbacks[0].history[0].maps["input"])]
     assert not any(row.numpy().tobytes() in stored for row in rows)
 
@@ -118,6 +120,23 @@ def test_a_callback_that_is_pickled_for_another_machine_keeps_its_probe():
     assert callback.history[-1].samples == 30
 
 
+class Tagged(GeometryMonitor):
+    def __init__(self, tag):
+        super().__init__(layers=nn.ReLU, every_n_steps=3, report=False)
+        self.tag = tag
+
+
+def test_a_pickled_callback_is_its_arguments_and_names_nothing_private():
+    make_trainer(*(callbacks := [Tagged("mine"), BoundaryScan(layer="net.fc2", report=False)])).fit(m.Plain(), loader())
+    pickled = pickle.dumps(callbacks, protocol=2)
+    names = {argument for op, argument, _ in pickletools.genops(pickled) if op.name == "GLOBAL"}
+    assert {name for name in names if "lightning_geom" in name} == {"lightning_geom.callbacks.scan BoundaryScan"}
+    copied, scan = pickle.loads(pickled)
+    assert copied.tag == "mine" and steps(copied) == [0, 3, 6, 8]
+    make_trainer(copied, scan, max_epochs=1).fit(m.Plain(), loader())
+    assert steps(copied) == [0, 3, 4] and load_run(scan.dirpath).hardest.layer == "net.fc2"
+
+
 def test_a_first_release_start_survives_a_checkpoint_before_the_next_measurement():
     old = Path(__file__).parent / "release_1/indexed.ckpt"
     saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=1, save_top_k=-1)
@@ -128,7 +147,7 @@ def test_a_first_release_start_survives_a_checkpoint_before_the_next_measurement
     )
     start = torch.load(old, weights_only=True)["callbacks"]["GeometryMonitor"]["start"]
     assert (
-        all(torch.equal(callback._trackers[""]._state.cka.layers[name], rows) for name, rows in start.items()) and start
+        all(torch.equal(callback._results.main.state.cka.layers[name], rows) for name, rows in start.items()) and start
     )
 
 

@@ -14,8 +14,8 @@ from lightning_geom.reporting import figures
 from tests import models as m
 from tests import reference
 from tests.curves import csv_curves
+from tests.models import monitor
 from tests.test_metrics import EXTREMES, NAMES, floats, sample
-from tests.test_monitor import monitor
 
 
 @pytest.fixture(autouse=True)

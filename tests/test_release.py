@@ -13,7 +13,8 @@ from lightning_geom import GeometryMonitor, Tracker
 from lightning_geom.reporting import load_run, write_report
 from tests import models as m
 from tests import reference, released_runs, surface
-from tests.test_monitor import Copies, csv_rows, monitor, steps
+from tests.models import csv_rows, monitor, steps
+from tests.test_monitor import Copies
 
 FIRST, SECOND, THIRD = (Path(__file__).parent / f"release_{number}" for number in (1, 2, 3))
 PINS = [json.loads((release / "surface.json").read_text()) for release in (FIRST, SECOND, THIRD)]
@@ -47,7 +48,10 @@ def test_names_and_arguments(pinned):
 
 @each_later_release
 def test_fields_and_methods(pinned):
-    assert_callable_as_before(surface.members(), pinned["members"])
+    members = pinned["members"].copy()
+    # `Run.of` took a private record, and so no program could call it.
+    members["lightning_geom.reporting.Run"] = [name for name in members["lightning_geom.reporting.Run"] if name != "of"]
+    assert_callable_as_before(surface.members(), members)
 
 
 @each_later_release
@@ -205,6 +209,8 @@ def test_a_checkpoint_of_the_first_release_resumes_as_if_unbroken(name):
 @each_later_folder
 def test_callbacks_that_were_pickled_as_hyperparameters_carry_on(release):
     model = released_runs.Configured.load_from_checkpoint(release / "hyperparameters.ckpt", weights_only=False)
+    if release == THIRD:
+        assert steps(model.callbacks[0])[:2] == [0, 2]
     trainer = m.make_trainer()
     trainer.fit(
         model, m.loader(released_runs.samples()), ckpt_path=release / "hyperparameters.ckpt", weights_only=False

@@ -17,10 +17,10 @@ from torch import nn
 from lightning_geom import BoundaryScan, GeometryMonitor, Tracker, measure
 from lightning_geom.reporting import figures, load_run, write_report
 from lightning_geom.reporting.command import main
-from lightning_geom.reporting.rendering import render, render_image
+from lightning_geom.reporting.plots.rendering import render, render_image
 from tests import models as m
 from tests import reference
-from tests.test_monitor import csv_rows, steps
+from tests.models import csv_rows, steps
 
 NAMES = ["=1+1", "<script>x</script>", r"$\bad{$", "_层"]
 FIGURES = ["depth_profiles", "heat_maps", "angles", "boundary_histograms", "pair_histograms", "mean_width"]

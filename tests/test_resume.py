@@ -14,10 +14,12 @@ from torch.utils._pytree import tree_leaves
 from lightning_geom import GeometryWarning, Tracker, measure
 from lightning_geom.measurement.state import State
 from lightning_geom.reporting import load_run
+from lightning_geom.storage.checkpoint import RunState, encode_state
+from lightning_geom.storage.migrations import read_state
 from tests import models as m
-from tests.models import loader, make_trainer
+from tests import reference
+from tests.models import csv_rows, loader, make_trainer, monitor, steps
 from tests.reference import assert_same_scalars
-from tests.test_monitor import csv_rows, monitor, steps
 
 
 def train(callback, epochs, data=loader, resume=None, logger=False):
@@ -55,21 +57,36 @@ def test_the_checkpoint_names_nothing_of_this_package():
         argument.split(".")[0].split()[0] for op, argument, _ in pickletools.genops(pickled) if op.name == "GLOBAL"
     }
     assert modules == {"torch", "collections"}
-    assert torch.load("saved/epoch=0.ckpt", weights_only=True)["callbacks"]["GeometryMonitor"]["version"] == 3
+    assert torch.load("saved/epoch=0.ckpt", weights_only=True)["callbacks"]["GeometryMonitor"]["version"] == 4
 
 
 @pytest.mark.slow
-def test_the_state_stays_under_50_mb(tmp_path):
+def test_the_state_stays_under_30_mb(tmp_path):
     net = nn.Sequential(nn.Linear(8, 520), *(nn.Tanh() for _ in range(20)))
     callback = monitor(metrics=["cka_to_start"])
     make_trainer(callback).validate(m.Plain(net), loader(m.vectors(1024), 256), verbose=False)
     state = callback.state_dict()
     assert len(state["sealed_start"]) == 17
     torch.save(state, tmp_path / "state.pt")
-    long_run = State(history=[measure(net, m.vectors(100))] * 300).state_dict()
-    assert (tmp_path / "state.pt").stat().st_size + len(long_run["history"]) < 50e6
-    restored = State.from_state_dict(long_run).history
+    long_run = encode_state(RunState({"": State(history=[measure(net, m.vectors(100))] * 300)}))
+    assert (tmp_path / "state.pt").stat().st_size + len(long_run["history"]) < 30e6
+    restored = read_state(long_run).probes[""].history
     assert len(restored) == 300 and restored[0].histograms and restored[-1].histograms and restored[5].scalars
+
+
+@pytest.mark.parametrize(("outlier", "dtype"), [(1, "float16"), (30, "float32")])
+@pytest.mark.parametrize("width", [256, 600], ids=["rows", "Gram matrix"])
+def test_a_large_start_is_halved_where_cka_keeps_its_digits(width, outlier, dtype):
+    net, x = nn.Sequential(nn.Linear(8, width), nn.ReLU()), m.vectors(520)[0]
+    x[0] *= outlier
+    first, start = Tracker(net, x, metrics="cka_to_start"), net(x).detach()
+    first.measure()
+    net[0].weight.data += torch.randn(width, 8) / 3
+    resumed = Tracker(net, x, metrics="cka_to_start")
+    resumed.load_state_dict(state := first.state_dict())
+    found = [tracker.measure().scalars["1"]["cka_to_start"] for tracker in (first, resumed)]
+    assert state["sealed_start"]["1"]["dtype"] == dtype and found[0] == found[1]
+    assert found[0] == pytest.approx(reference.cka(reference.rows(start), reference.rows(net(x))), abs=1e-5)
 
 
 def test_another_probe_is_reported():
@@ -115,7 +132,7 @@ def test_the_checkpoint_alone_continues_the_start_at_another_batch_size():
     assert resumed.history[-1].scalars["net.relu2"]["cka_to_start"] < 0.99
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 4])
 def test_a_stored_state_still_opens(version):
     """Each fixture was written when its version was new. It must never be regenerated."""
     saved, model = torch.load(Path(__file__).parent / f"format_{version}/state.pt", weights_only=True), m.Plain()

@@ -5,8 +5,7 @@ import pytest
 from lightning_geom import BoundaryScan, GeometryWarning
 from lightning_geom.reporting import load_run
 from tests import models as m
-from tests.models import loader, make_trainer
-from tests.test_monitor import monitor, steps
+from tests.models import loader, make_trainer, monitor, steps
 from tests.test_tracker import assert_same_history
 
 pytestmark = pytest.mark.slow

@@ -13,9 +13,8 @@ from torch_geometric.nn import SAGEConv, global_mean_pool
 from lightning_geom import GeometryMonitor, GeometryWarning, Tracker, measure
 from tests import models as m
 from tests.contract import Setup, both, check_contract, train_only
-from tests.models import loader, vectors
+from tests.models import loader, monitor, vectors
 from tests.oracle import Truth
-from tests.test_monitor import monitor
 
 
 class Graphs(m.NoForward):

@@ -15,7 +15,7 @@ from lightning_geom import Tracker, measure
 from lightning_geom.reporting import load_run
 from tests import models as m
 from tests import reference
-from tests.test_monitor import monitor
+from tests.models import monitor
 
 
 def module(loss, net=None):

@@ -7,7 +7,7 @@ from torch import nn
 
 from benchmarks.counting import counted
 from lightning_geom import Tracker, functional, measure
-from lightning_geom.probing.samples.batches import Batch
+from lightning_geom.runtime.batches import Batch
 from tests import models as m
 from tests import reference
 from tests.test_functional import HARD

@@ -17,9 +17,9 @@ from torch.utils.data import Dataset
 from lightning_geom import BoundaryScan, GeometryWarning, measure
 from tests import models as m
 from tests.contract import Setup, check_contract, outcome, train_only
-from tests.models import loader, make_trainer, vectors
+from tests.models import loader, make_trainer, monitor, vectors
 from tests.reference import assert_same_scalars
-from tests.test_monitor import NO_START, monitor
+from tests.test_monitor import NO_START
 
 
 class Meter:

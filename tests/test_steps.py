@@ -12,10 +12,10 @@ from lightning_geom.functional import gaussian_mean_width, knn_accuracy
 from tests import models as m
 from tests.contract import Setup, both, check_contract, train_only
 from tests.curves import csv_curves
-from tests.models import loader
+from tests.models import loader, monitor
 from tests.oracle import Truth
 from tests.reference import assert_same_scalars
-from tests.test_monitor import NO_START, monitor
+from tests.test_monitor import NO_START
 
 
 def wide():

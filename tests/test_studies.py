@@ -16,8 +16,7 @@ from lightning_geom.experiments import loggers, synthetic
 from lightning_geom.experiments.app import CONF
 from lightning_geom.experiments.errors import UsageError
 from lightning_geom.experiments.job import Job
-from lightning_geom.experiments.studies.claims import Row, judge
-from lightning_geom.experiments.studies.fits import log_slope
+from lightning_geom.experiments.studies.claims import Row, judge, log_slope
 from lightning_geom.experiments.studies.training import boundary_verdict
 
 pytestmark = pytest.mark.slow

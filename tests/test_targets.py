@@ -13,8 +13,8 @@ from lightning_geom.reporting import figures
 from tests import models as m
 from tests import reference
 from tests.contract import Setup, outcome
+from tests.models import monitor
 from tests.test_metrics import floats, sample
-from tests.test_monitor import monitor
 
 
 def test_the_functions_match_the_reference():

@@ -17,9 +17,9 @@ from lightning_geom import GeometryWarning, Tracker, measure
 from tests import models as m
 from tests import reference
 from tests.contract import Setup, outcome
+from tests.models import monitor
 from tests.oracle import watch
 from tests.reference import assert_same_scalars
-from tests.test_monitor import monitor
 
 
 def located(rows, tokens):

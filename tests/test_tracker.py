@@ -13,9 +13,8 @@ from lightning_geom import GeometryWarning, Tracker, measure
 from lightning_geom.reporting import figures, load_run
 from tests import models as m
 from tests.curves import csv_curves
-from tests.models import loader, make_trainer, vectors
+from tests.models import csv_rows, loader, make_trainer, monitor, steps, vectors
 from tests.reference import assert_same_scalars
-from tests.test_monitor import csv_rows, monitor, steps
 
 
 def new_model():

@@ -14,7 +14,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_geom import BoundaryScan, GeometryMonitor, GeometryWarning, Tracker
-from lightning_geom.probing.ranks.group import Ranks
+from lightning_geom.runtime.ranks.group import Ranks
 from tests import models as m
 from tests.pretended import pretended
 from tests.pretended.nccl import PretendedDDP, pretended_nccl

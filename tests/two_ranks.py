@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from torchmetrics import Metric, MetricCollection
 
 from lightning_geom import BoundaryScan, GeometryMonitor, GeometryWarning, Tracker, audit, metrics
-from lightning_geom.measurement.evaluation import Evaluation
+from lightning_geom.measurement.layers.evaluation import Evaluation
 from tests import models as m
 from tests.test_batch_norm import stack
 from tests.test_metrics import sample

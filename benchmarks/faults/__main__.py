@@ -16,7 +16,7 @@ from benchmarks.faults.planted import Expected
 from benchmarks.faults.training import train
 from lightning_geom import Finding
 from lightning_geom.reporting import Run, load_run
-from lightning_geom.reporting.stored import replayed_findings
+from lightning_geom.storage.reader import replayed_findings
 
 
 def _train_all(half: Half, data: Data, out: Path) -> list[Path]:

@@ -1,4 +1,4 @@
-"""`audit`."""
+"""Auditing a data set with a model, without a Trainer."""
 
 import sys
 from os import PathLike
@@ -10,18 +10,17 @@ from lightning_geom.auditing.auditor import Auditor, Presentation
 from lightning_geom.auditing.result import Audit, write_files
 from lightning_geom.auditing.showing import ShowFn
 from lightning_geom.auditing.splits import as_splits
-from lightning_geom.measurement.faults import Faults
-from lightning_geom.measurement.options import Layers, Options, check_function, check_module, reject_unknown
-from lightning_geom.measurement.wrappers import is_writer, loop_runtime
-from lightning_geom.probing.options import MAX_FEATURES, MAX_MEMORY_GIB, ForwardFn
+from lightning_geom.measurement.options import Options, check_function, check_module, reject_unknown
+from lightning_geom.probing.options import MAX_FEATURES, MAX_MEMORY_GIB, ForwardFn, Layers
 from lightning_geom.probing.reading.masks import MaskFn
 from lightning_geom.probing.reading.pooling import Pooling
 from lightning_geom.probing.samples.class_names import ClassNames, check_class_names
 from lightning_geom.probing.samples.labels import LabelFn
-from lightning_geom.reporting.files import set_aside
-from lightning_geom.reporting.html import write_report
-from lightning_geom.reporting.locations import as_argument, locate
-from lightning_geom.reporting.stored import AUDIT_FILES, REPORT
+from lightning_geom.reporting.page.html import write_report
+from lightning_geom.runtime.faults import Faults
+from lightning_geom.runtime.wrappers import is_writer, loop_runtime
+from lightning_geom.storage.files import as_argument, locate, set_aside
+from lightning_geom.storage.reader import AUDIT_FILES, REPORT
 
 
 def checked_presentation(
@@ -37,7 +36,7 @@ def _store(result: Audit, dirpath: str | PathLike[str], writes_report: bool) -> 
     with Faults("audit", "nothing", "The result is returned all the same.").tolerating(f"Writing to {folder}"):
         set_aside(folder, AUDIT_FILES)
         write_files(result, folder)
-        result.dirpath = as_argument(folder)
+        result.dirpath = as_argument(folder, dirpath)
         if writes_report:
             write_report(folder, path=folder / REPORT)
 
@@ -90,9 +89,8 @@ def audit(
         [5]
     """
     reject_unknown(audit, unknown)
-    options = Options.from_arguments(
+    options = Options(
         layers=layers,
-        pairs=None,
         forward_fn=forward_fn,
         label_fn=label_fn,
         mask_fn=mask_fn,

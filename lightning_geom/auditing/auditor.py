@@ -1,4 +1,4 @@
-"""`Auditor`."""
+"""Running an audit from its splits to its result, for `audit` and `BoundaryScan`."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -14,8 +14,8 @@ from lightning_geom.auditing.summary import confusions, describe_model, summaris
 from lightning_geom.auditing.table import sample_table
 from lightning_geom.probing.options import ReadingOptions
 from lightning_geom.probing.reading.names import OneLayer, SpreadLayers
-from lightning_geom.probing.runtime import Runtime
 from lightning_geom.probing.samples.class_names import ClassNames
+from lightning_geom.runtime.passes import Runtime
 
 _LAYERS = 4
 
@@ -53,7 +53,7 @@ class Auditor:
         must_scan: bool = False,
     ) -> None:
         self._runtime = runtime
-        self._options = replace(options, layers=options.layers or [SpreadLayers(_LAYERS)], looks_for_mistakes=False)
+        self._options = replace(options.at(options.selectors or [SpreadLayers(_LAYERS)]), looks_for_mistakes=False)
         self._warn = warn
         self._scanned = scanned
         self._must_scan = must_scan
@@ -64,7 +64,7 @@ class Auditor:
         options, scanned = self._options, self._scanned
         if self.splits:
             first = self.splits[0]
-            options = replace(options, layers=[OneLayer(x.name) for x in first.reader.plan.layers if not x.is_input])
+            options = options.at(OneLayer(x.name) for x in first.reader.plan.layers if not x.is_input)
             scanned = first.scanned_layer.name
         split = SplitReader(self._runtime, name, data, role, batch_size, options, scanned, self._warn)
         if self.splits:

@@ -9,9 +9,8 @@ from lightning_geom.auditing.splits import SplitRows
 from lightning_geom.auditing.summary import SHOWN
 from lightning_geom.auditing.table import boundary_columns, usable_indices
 from lightning_geom.functional._neighbours import Hardness
-from lightning_geom.reporting.files import csv_text, replace_file
-from lightning_geom.reporting.locations import Location
-from lightning_geom.reporting.stored_audit import Hardest, HardSample
+from lightning_geom.storage.audit import Hardest, HardSample
+from lightning_geom.storage.files import Location, csv_text, replace_file
 
 
 def _hardest_first(points: Hardness) -> list[int]:

@@ -14,8 +14,8 @@ from PIL import Image
 from torch.utils.data import Subset
 
 from lightning_geom._pictures import UNREADABLE, as_rgb
-from lightning_geom.probing.samples.batches import LABEL_NAMES, fields, main_field, primary, tensors
 from lightning_geom.probing.samples.sources import LoaderSource, Source
+from lightning_geom.runtime.batches import LABEL_NAMES, fields, main_field, primary, tensors
 
 # Fields that say something about a sample, and are no part of it.
 _ABOUT_A_SAMPLE = re.compile(r"(.*_)?((u?u|gu)?id|idx|url|path|file|filename|date|split|category|class)")

@@ -1,4 +1,4 @@
-"""`Audit`."""
+"""What an audit returns, prints and stores."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -8,10 +8,9 @@ from lightning_geom._errors import counted
 from lightning_geom.auditing.cleaning import Table, reasons
 from lightning_geom.functional._audit import Confusion
 from lightning_geom.functional._memorising import FLAGGED
-from lightning_geom.reporting.files import csv_text, replace_file
-from lightning_geom.reporting.locations import Location, locate
-from lightning_geom.reporting.stored import SAMPLES, write_audit
-from lightning_geom.reporting.stored_audit import AuditSummary, ClosePair, Example, SplitCounts, decode_audit
+from lightning_geom.storage.audit import AuditSummary, ClosePair, Example, SplitCounts, decode_audit
+from lightning_geom.storage.files import Location, csv_text, replace_file, shown
+from lightning_geom.storage.reader import SAMPLES, write_audit
 
 _PRINTED = 5
 _PRINTED_CHARACTERS = 70
@@ -99,7 +98,7 @@ class Audit:
 
 
 def _file_lines(audit: Audit) -> list[str]:
-    return [f"Files: {locate(audit.dirpath)}"] if audit.dirpath else []
+    return [f"Files: {shown(audit.dirpath)}"] if audit.dirpath else []
 
 
 def counts_text(audit: Audit) -> str:

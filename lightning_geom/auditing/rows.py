@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from lightning_geom._errors import ProbeError
 from lightning_geom.functional._arithmetic import full_precision, seeded
-from lightning_geom.probing.ranks.group import Ranks
 from lightning_geom.probing.reading.layer_spec import LayerSpec
 from lightning_geom.probing.reading.points import sample_rows
 from lightning_geom.probing.reading.pooling import as_real
 from lightning_geom.probing.reading.sketch import Sketch
-from lightning_geom.probing.state.screen import unjournaled
+from lightning_geom.runtime.ranks.group import Ranks
+from lightning_geom.runtime.state.screen import unjournaled
 
 # A map is pooled to a grid that leaves at most this many features.
 GRID_FEATURES = 768

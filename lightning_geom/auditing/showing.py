@@ -17,10 +17,10 @@ from lightning_geom._errors import describe
 from lightning_geom._pictures import as_rgb
 from lightning_geom.auditing import items
 from lightning_geom.auditing.splits import SplitRows
-from lightning_geom.probing.samples.batches import Batch, main_field, primary, tensors
 from lightning_geom.probing.samples.sources import LoaderSource, Source
-from lightning_geom.probing.state.randomness import kept_randomness
-from lightning_geom.reporting.stored_audit import Example
+from lightning_geom.runtime.batches import Batch, main_field, primary, tensors
+from lightning_geom.runtime.state.randomness import kept_randomness
+from lightning_geom.storage.audit import Example
 
 ShowFn = Callable[[Any, Any], Any]
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -20,12 +20,12 @@ from lightning_geom.probing.reader import ProbeReader
 from lightning_geom.probing.reading.layer_spec import LayerSpec
 from lightning_geom.probing.reading.names import OneLayer
 from lightning_geom.probing.reading.visiting import own_samples
-from lightning_geom.probing.runtime import Runtime
-from lightning_geom.probing.samples.batches import tensors
 from lightning_geom.probing.samples.labels import LabelChoice
 from lightning_geom.probing.samples.probe import WholeSet
 from lightning_geom.probing.samples.samplers import index_key
 from lightning_geom.probing.samples.sources import LoaderSource, Source, check_data, is_iterable_only, open_source
+from lightning_geom.runtime.batches import tensors
+from lightning_geom.runtime.passes import Runtime
 
 ONLY_SPLIT = "data"
 _USUAL_NAMES = {"train", "training", "val", "valid", "validation", "dev", "test"}
@@ -133,7 +133,7 @@ class SplitReader:
         self._open = partial(_open, runtime, data, options.seed, batch_size)
         self.source = self._open()
         whole = ProbeData(lambda *batching: WholeSet(self.source, *batching), "`data`", role, can_rebatch=True)
-        options = replace(options, layers=[*(options.layers or ()), OneLayer(scanned)])
+        options = options.at([*(options.selectors or ()), OneLayer(scanned)])
         self._new_reader = partial(ProbeReader, runtime, whole, options, lambda *_: Needs(0, 0), warn)
         self.reader = self._new_reader()
 

@@ -18,7 +18,7 @@ from lightning_geom.auditing.showing import ShowFn, examples, plain_index, plain
 from lightning_geom.functional._audit import Confusion, confused_classes
 from lightning_geom.functional._groups import reduced
 from lightning_geom.functional._memorising import FLAGGED
-from lightning_geom.reporting.stored_audit import (
+from lightning_geom.storage.audit import (
     AuditSummary,
     Band,
     ClosePair,

@@ -8,12 +8,11 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_geom.callbacks import internals
-from lightning_geom.callbacks.schedule import last_step
-from lightning_geom.measurement.lightning_module import ModuleRuntime
-from lightning_geom.measurement.settings import flat_settings, training_settings
-from lightning_geom.probing.ranks import sharding
-from lightning_geom.probing.ranks.group import Ranks
-from lightning_geom.probing.samples.batches import Batch
+from lightning_geom.runtime.batches import Batch
+from lightning_geom.runtime.lightning_module import ModuleRuntime
+from lightning_geom.runtime.ranks import sharding
+from lightning_geom.runtime.ranks.group import Ranks
+from lightning_geom.runtime.settings import flat_settings, training_settings
 
 _TRAINER_SETTINGS = (
     "max_epochs",
@@ -53,8 +52,8 @@ class TrainerRuntime(ModuleRuntime):
         return self.trainer.optimizers
 
     def last_step(self) -> float:
-        steps = last_step(self.trainer) if self.trainer.state.fn == "fit" else math.inf
-        return steps if steps < math.inf else math.nan
+        steps = self.trainer.estimated_stepping_batches if self.trainer.state.fn == "fit" else math.inf
+        return steps if 0 < steps < math.inf else math.nan
 
     def host_choices(self, stored: Batch) -> list[frozenset[int]]:
         return []  # The Trainer's own transfer decides, as in training.

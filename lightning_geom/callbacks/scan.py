@@ -1,36 +1,41 @@
-"""`BoundaryScan`."""
+"""Auditing a Trainer's data at the end of training."""
 
 from dataclasses import replace
 from os import PathLike
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_info
 from typing_extensions import override
 
-from lightning_geom._errors import Note, ProbeError, describe, is_out_of_memory
+from lightning_geom._errors import Note, ProbeError, attempt
 from lightning_geom.auditing.api import checked_presentation
 from lightning_geom.auditing.auditor import Audited, Auditor
 from lightning_geom.auditing.boundaries import hardest_samples, write_boundary_points
 from lightning_geom.auditing.result import Audit, as_plain, counts_text, from_plain, write_files
 from lightning_geom.auditing.showing import ShowFn
 from lightning_geom.auditing.splits import as_splits
-from lightning_geom.callbacks import internals, old_pickles
+from lightning_geom.callbacks import internals
 from lightning_geom.callbacks.base import GuardedCallback
-from lightning_geom.callbacks.feed import flat_loaders, is_indexable, users_batch_size, validation_loader
+from lightning_geom.callbacks.loaders import flat_loaders, is_indexable, users_batch_size, validation_loader
+from lightning_geom.callbacks.loop import TrainerLoop, epochs_align, progress_of
 from lightning_geom.callbacks.runtime import TrainerRuntime
-from lightning_geom.callbacks.schedule import Progress, Schedule, epochs_align
-from lightning_geom.callbacks.spawn_results import SpawnResults
-from lightning_geom.measurement.options import Options, is_plain_name, reject_unknown
+from lightning_geom.measurement.options import Options, check_count, is_plain_name, reject_unknown
+from lightning_geom.monitoring.loop import Progress
+from lightning_geom.monitoring.outputs import lock_or_move
 from lightning_geom.probing.options import MAX_FEATURES, MAX_MEMORY_GIB, ForwardFn
 from lightning_geom.probing.reading.masks import MaskFn
 from lightning_geom.probing.reading.names import OneLayer
 from lightning_geom.probing.reading.pooling import Pooling
 from lightning_geom.probing.samples.class_names import ClassNames
 from lightning_geom.probing.samples.labels import LabelFn
-from lightning_geom.probing.state.guard import unbuilt_modules
-from lightning_geom.reporting.files import set_aside
-from lightning_geom.reporting.html import write_report
-from lightning_geom.reporting.stored import AUDIT_FILES, REPORT, SCAN_FILES, write_hardest
+from lightning_geom.reporting.page.html import write_report
+from lightning_geom.runtime.faults import Faults
+from lightning_geom.runtime.state.guard import unbuilt_modules
+from lightning_geom.storage.files import as_argument, locate, set_aside
+from lightning_geom.storage.lock import LockedFolder
+from lightning_geom.storage.migrations import upgraded_scan
+from lightning_geom.storage.reader import AUDIT_FILES, REPORT, SCAN_FILES, write_hardest
 
 _ONLY_AT_THE_END = "Epochs may end at different steps on different ranks, so the only scan is at the end"
 _NO_LABELS = "Found no class labels in the data, so only copies are looked for. Name the labels with `label_fn`"
@@ -51,8 +56,6 @@ class BoundaryScan(GuardedCallback):
 
     The other arguments are those of `audit` and `GeometryMonitor`.
     """
-
-    _logs_samples = False  # A scan that a checkpoint's hyperparameters hold may lack the option.
 
     def __init__(
         self,
@@ -76,13 +79,14 @@ class BoundaryScan(GuardedCallback):
         seed: int = 0,
         **unknown: Any,
     ) -> None:
+        arguments = {name: value for name, value in locals().items() if name not in ("self", "unknown", "__class__")}
         reject_unknown(BoundaryScan, unknown)
+        check_count("every_n_epochs", every_n_epochs, 1, optional=True)
         if layer is not None and not is_plain_name(layer):
             raise ValueError(f"`layer` must be one layer's name or None, got {layer!r}.")
         if data is not None:
             as_splits(data)
         options = Options(
-            layers=[OneLayer(layer)],
             forward_fn=forward_fn,
             label_fn=label_fn,
             mask_fn=mask_fn,
@@ -91,18 +95,21 @@ class BoundaryScan(GuardedCallback):
             max_memory_gib=max_memory_gib,
             seed=seed,
         )
-        super().__init__(options, dirpath, strict, report, verbose)
+        super().__init__(arguments, options.at([OneLayer(layer)]), Faults.of_callback(type(self).__name__, strict))
+        self._given_dirpath = dirpath
+        self._dirpath = None if dirpath is None else as_argument(locate(dirpath), dirpath)
+        self._locked_folder: LockedFolder | None = None
+        self._writes_report = report
+        self._is_verbose = verbose
         self._data = data
         self._logs_samples = log_samples
-        self._schedule = Schedule(every_n_epochs, None)
+        self._every_n_epochs = every_n_epochs
         self._layer = layer
         self._presentation = checked_presentation(class_names, show_fn)
         self._auditor: Auditor | None = None
         self._result: Audit | None = None
-        self._spawn_results = SpawnResults()
         self._progress = Progress(0, 0, 0)
         self._scanned_step: int | None = None
-        self._has_trained = False
         self._epochs_align = True
 
     @property
@@ -112,27 +119,34 @@ class BoundaryScan(GuardedCallback):
             self._result = from_plain(received)
         return self._result
 
+    @property
+    def dirpath(self) -> Any:
+        """Where the files go: a `Path`, or a string for a URL. Without the argument, None until the run starts."""
+        return self._dirpath
+
     def __getstate__(self) -> dict[str, Any]:
-        # The result shows samples, and a pickle may end up in a checkpoint.
-        return super().__getstate__() | {"_data": self._pickled(self._data), "_auditor": None, "_result": None}
+        state = super().__getstate__()
+        state["arguments"]["data"] = self._pickled(self._data)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if old_pickles.LAYOUT_MARK in state:
-            vars(self).update(state)
-            return
-        arguments = old_pickles.old_arguments(state)
-        BoundaryScan.__init__(self, data=state["_data"], every_n_epochs=state["_schedule"].every_n_epochs, **arguments)
-        options = old_pickles.old_options(state)
-        self._layer = next(iter(options.layers or ()), None)  # type: ignore[assignment]
-        self._options = replace(options, layers=[OneLayer(self._layer)])
+        super().__setstate__(upgraded_scan(state))
+
+    def _say(self, text: str) -> None:
+        if self._is_verbose:
+            rank_zero_info(text)
 
     @override
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        super().teardown(trainer, pl_module, stage)
+        self._locked_folder = None
         self._auditor = None
         if internals.is_spawned(trainer) and trainer.is_global_zero and self._result is not None:
             with self._faults.tolerating("Returning the audit to the main process"):
                 self._spawn_results.send(as_plain(self._result))
+
+    @override
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._locked_folder = None
 
     @override
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -141,7 +155,7 @@ class BoundaryScan(GuardedCallback):
         runtime = TrainerRuntime(trainer)
         with self._faults.on_all_ranks(runtime.ranks, "Scanning"):
             self._epochs_align = epochs_align(trainer, runtime.ranks)
-            if self._schedule.every_n_epochs and not self._epochs_align:
+            if self._every_n_epochs and not self._epochs_align:
                 self._faults.note([Note(_ONLY_AT_THE_END)])
             # Say now, and not after a week, if the data cannot be scanned.
             auditor = self._auditor_for(runtime, with_validation=False)
@@ -152,11 +166,11 @@ class BoundaryScan(GuardedCallback):
 
     @override
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self._progress = Progress.of(trainer, after_batch=True)
+        self._progress = progress_of(trainer, after_batch=True)
 
     @override
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._epochs_align and self._schedule.due(self._progress, epoch_ends=True):
+        if self._epochs_align and self._every_n_epochs and (self._progress.epoch + 1) % self._every_n_epochs == 0:
             self._scan(trainer)
 
     @override
@@ -173,16 +187,18 @@ class BoundaryScan(GuardedCallback):
     on_test_end = on_validation_end
 
     def _begin(self, trainer: Trainer) -> None:
-        self._progress = Progress.of(trainer)
+        self._progress = progress_of(trainer)
         self._scanned_step = None
         self._auditor = None
-        ranks = TrainerRuntime(trainer).ranks
+        loop = TrainerLoop(trainer, self._suffix, [])
+        ranks = loop.runtime.ranks
         with self._faults.on_all_ranks(ranks, "Preparing the outputs"):
-            if trainer.is_global_zero:
-                self._locate(trainer)
-                if self._dirpath is not None:
-                    # The report of a stored run is rewritten from its files, with the audit in it.
-                    set_aside(self._dirpath, SCAN_FILES if (self._dirpath / "run.json").exists() else AUDIT_FILES)
+            if trainer.is_global_zero and (wanted := loop.place(self._given_dirpath, None).folder) is not None:
+                self._locked_folder = lock_or_move(wanted, self._faults)
+                folder = self._locked_folder.folder
+                self._dirpath = as_argument(folder, wanted)
+                # The report of a stored run is rewritten from its files, with the audit in it.
+                set_aside(folder, SCAN_FILES if (folder / "run.json").exists() else AUDIT_FILES)
             self._dirpath = ranks.broadcast(self._dirpath)
 
     def _splits(self, trainer: Trainer) -> dict[str, Any]:
@@ -201,14 +217,12 @@ class BoundaryScan(GuardedCallback):
         del auditor.splits[1:]
         if not all(runtime.ranks.gather(loader is not None)):
             return
-        try:
-            with runtime.ranks.together():
-                auditor.add_split("validation", loader, "validation")
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
+        failures: list[str] = []
+        with attempt(failures.append), runtime.ranks.together():
+            auditor.add_split("validation", loader, "validation")
+        for text in failures:
             del auditor.splits[1:]
-            self._faults.note([Note(f"The validation data are left out of the audit: {describe(error)}")])
+            self._faults.note([Note(f"The validation data are left out of the audit: {text}")])
 
     def _auditor_for(self, runtime: TrainerRuntime, with_validation: bool) -> Auditor:
         """Return the auditor with its plans, or a new one if the Trainer has reloaded its data."""
@@ -249,16 +263,17 @@ class BoundaryScan(GuardedCallback):
             self._say(f"{type(self).__name__} ranked {split.shard.count} samples at {split.scanned}")
             hardest = hardest_samples(split, points, self._progress.step, names, self._presentation.show_fn)
         if self._dirpath is not None:
-            with self._faults.tolerating(f"Writing to {self._dirpath}"):
+            folder = locate(self._dirpath)
+            with self._faults.tolerating(f"Writing to {folder}"):
                 if points is not None and hardest is not None:
-                    write_boundary_points(self._dirpath, split, points, names)
-                    write_hardest(self._dirpath, hardest)
-                write_files(result, self._dirpath)
-                result.dirpath = self.dirpath
+                    write_boundary_points(folder, split, points, names)
+                    write_hardest(folder, hardest)
+                write_files(result, folder)
+                result.dirpath = self._dirpath
                 if self._writes_report:
-                    write_report(self._dirpath, path=self._dirpath / REPORT)
+                    write_report(folder, path=folder / REPORT)
         self._say(str(result) if self._logs_samples else counts_text(result))
-        for sink in self._open_sinks(trainer):
+        for sink in TrainerLoop(trainer, self._suffix, []).sinks():
             with self._faults.tolerating(f"Logging to {type(sink.logger).__name__}"):
                 sink.audit_counts(result.summary.splits, self._progress.logger_step)
                 if self._logs_samples:

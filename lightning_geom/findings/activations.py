@@ -2,16 +2,13 @@
 
 import math
 from collections.abc import Collection
-from typing import TYPE_CHECKING
 
 from lightning_geom._errors import counted
 from lightning_geom.findings import requirements
 from lightning_geom.findings.data import badly_scaled_entrance
 from lightning_geom.findings.finding import Evidence, Symptom, rule
-from lightning_geom.findings.readings import gain, has_constant_input, layers, radius, ratio, skill, value
-
-if TYPE_CHECKING:
-    from lightning_geom.measurement.snapshot import Snapshot
+from lightning_geom.measurement.readings import gain, has_constant_input, layers, radius, ratio, skill, value
+from lightning_geom.measurement.snapshot import Snapshot
 
 _CAUSES = ("input_scale", "data_mismatch", "target_scale", "wrong_loss_input", "unshuffled")
 # Some networks start with zeros on purpose, and need a few updates.
@@ -63,7 +60,7 @@ def non_finite(run: Evidence) -> Symptom | None:
     )
 
 
-def _own_scaling(start: "Snapshot") -> float:
+def _own_scaling(start: Snapshot) -> float:
     """What the model does to a lone input before its first weights, such as dividing by 255."""
     if len(start.inputs) != 1 or len(start.entrances) != 1:
         return 1.0
@@ -91,7 +88,7 @@ def scale(run: Evidence) -> Symptom | None:
     return Symptom(list(found), f"{next(iter(found.values()))}. {advice}")
 
 
-def _is_dead(snapshot: "Snapshot", layer: str) -> bool:
+def _is_dead(snapshot: Snapshot, layer: str) -> bool:
     return value(snapshot, layer, "dead_units") >= _DEAD_SHARE
 
 
@@ -131,12 +128,12 @@ def dead_units(run: Evidence) -> Symptom | None:
     return _dead_symptom(run, found)._replace(addition=_dead_symptom(run, new) if new else None)
 
 
-def _cosine(snapshot: "Snapshot", layer: str) -> float:
+def _cosine(snapshot: Snapshot, layer: str) -> float:
     """Means over many tokens are alike in any network, so for those it is the tokens that count."""
     return snapshot.token_cosines.get(layer, value(snapshot, layer, "mean_cosine"))
 
 
-def _is_cone(run: Evidence, snapshot: "Snapshot", layer: str) -> bool:
+def _is_cone(run: Evidence, snapshot: Snapshot, layer: str) -> bool:
     cosine, now, start = _cosine(snapshot, layer), skill(snapshot, layer), skill(run.start, layer)
     if "knn_r2" in snapshot.scalars.get(layer, {}):  # A regression's features hold the mean of its targets.
         return False
@@ -144,7 +141,7 @@ def _is_cone(run: Evidence, snapshot: "Snapshot", layer: str) -> bool:
     return cosine > _CONE and 1 - cosine < (1 - _cosine(run.start, layer)) / 10 and not has_learned
 
 
-def _is_line(run: Evidence, snapshot: "Snapshot", layer: str) -> bool:
+def _is_line(run: Evidence, snapshot: Snapshot, layer: str) -> bool:
     """A head with one or two outputs needs one direction, and training then discards the others."""
     now, start = skill(snapshot, layer), skill(run.start, layer)
     needs_few = "knn_r2" in snapshot.scalars.get(layer, {}) or snapshot.chance > _FEW_CLASSES
@@ -155,7 +152,7 @@ def _is_line(run: Evidence, snapshot: "Snapshot", layer: str) -> bool:
     return size < _ONE_DIRECTION and value(run.start, layer, "participation_ratio") > 2 * size
 
 
-def _collapse_symptom(run: Evidence, before: "Snapshot", layer: str) -> str | None:
+def _collapse_symptom(run: Evidence, before: Snapshot, layer: str) -> str | None:
     """It must last and not recede, since many networks pass through a narrow cone as they learn the mean target."""
     if radius(run.now, layer) == 0:
         return "Every sample gives the same output"

@@ -1,15 +1,12 @@
 """Rules on the data that reach the network."""
 
 import math
-from typing import TYPE_CHECKING
 
 from lightning_geom._errors import counted
 from lightning_geom.findings import requirements
 from lightning_geom.findings.finding import Evidence, Symptom, rule
-from lightning_geom.findings.readings import inputs, ratio, skill
-
-if TYPE_CHECKING:
-    from lightning_geom.measurement.snapshot import Snapshot
+from lightning_geom.measurement.readings import inputs, ratio, skill
+from lightning_geom.measurement.snapshot import Moments, Snapshot
 
 _MOST_RMS, _LEAST_ENTRY = 20, 0.02
 _MOST_FACTOR, _MOST_OFFSET = 1.7, 0.75
@@ -24,7 +21,7 @@ _EXACT_RESIDUAL = 1e-8
 _BOTH_SPLITS = (requirements.validation_data, requirements.training_batches)
 
 
-def badly_scaled_entrance(start: "Snapshot") -> str | None:
+def badly_scaled_entrance(start: Snapshot) -> str | None:
     """Return the first module with weights that gets inputs far from a size of 1."""
     for layer, found in start.entrances.items():
         rms = (found["mean"] ** 2 + found["std"] ** 2) ** 0.5
@@ -55,7 +52,7 @@ def input_scale(run: Evidence) -> Symptom | None:
     )
 
 
-def _differ(ours: dict[str, float], theirs: dict[str, float]) -> bool:
+def _differ(ours: Moments, theirs: Moments) -> bool:
     if abs(ours["mean"] - theirs["mean"]) > _MOST_OFFSET * max(ours["std"], theirs["std"]):
         return True
     narrow, wide = sorted((ours, theirs), key=lambda moments: moments["std"])
@@ -95,6 +92,8 @@ def labels_uninformative(run: Evidence) -> Symptom | None:
 
 
 def _has_label_order(run: Evidence) -> str | None:
+    if run.training and "batch_size" not in run.training.batches:
+        return "needs the order of the training batches, which only a Trainer shows"
     return None if run.training and "runs" in run.training.batches else "needs one class for each training sample"
 
 

@@ -3,12 +3,10 @@
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from lightning_geom.findings.readings import on_latest_probe
-
-if TYPE_CHECKING:
-    from lightning_geom.measurement.snapshot import Snapshot
+from lightning_geom.measurement.readings import on_latest_probe
+from lightning_geom.measurement.snapshot import Snapshot
 
 
 @dataclass
@@ -17,7 +15,7 @@ class Finding:
 
     Attributes:
         kind: Such as `"dead_units"`.
-        layers: Those that showed it, in execution order.
+        layers: Those that showed it, in execution order. There are none if it is not a matter of layers.
         step: When it was first seen.
         resolved_step: When it was last gone, or None while it lasts.
         message: The symptom, its numbers, and what to check.
@@ -29,9 +27,14 @@ class Finding:
     resolved_step: int | None
     message: str
 
+    @property
+    def title(self) -> str:
+        """The kind, with the first layer if there is one."""
+        return " at ".join([self.kind, *self.layers[:1]])
+
     def __str__(self) -> str:
         until = "" if self.resolved_step is None else f", gone at step {self.resolved_step}"
-        return f"{self.kind} at {self.layers[0]}, step {self.step}{until}: {self.message}"
+        return f"{self.title}, step {self.step}{until}: {self.message}"
 
 
 class Symptom(NamedTuple):
@@ -42,33 +45,44 @@ class Symptom(NamedTuple):
     addition: "Symptom | None" = None
 
 
+def _until(history: Sequence[Snapshot], step: int) -> Sequence[Snapshot]:
+    return history[: bisect_right(history, step, key=lambda snapshot: snapshot.step)]
+
+
 @dataclass(frozen=True)
 class Evidence:
-    """A run up to one moment: the main probe's snapshots, each further probe's, and that of some training batches."""
+    """The records of a run up to one `step`, which need not be a measured one.
 
-    history: Sequence["Snapshot"]
-    probes: Mapping[str, Sequence["Snapshot"]] = field(default_factory=dict)
-    training: "Snapshot | None" = None
+    Attributes:
+        history: The main probe's snapshots. There are none of a model that could not be planned for.
+        probes: Those of each further probe.
+        training: The snapshot of the inputs of some training batches.
+    """
 
-    @classmethod
-    def comparable(
-        cls, history: Sequence["Snapshot"], probes: Mapping[str, Sequence["Snapshot"]], training: "Snapshot | None"
-    ) -> "Evidence":
-        """Return the part of a run that is of its present data. Numbers on other samples say nothing of a change."""
+    step: int
+    history: Sequence[Snapshot] = ()
+    probes: Mapping[str, Sequence[Snapshot]] = field(default_factory=dict)
+    training: Snapshot | None = None
+
+    def until(self, step: int) -> "Evidence":
+        """Return what was known at `step` of the data of that time. Numbers on other samples show no change."""
+        history = _until(self.history, step)
         own = on_latest_probe(history)
-        is_stale = training is not None and len(own) < len(history) and training.step < own[0].step
-        return cls(own, {name: on_latest_probe(each) for name, each in probes.items()}, None if is_stale else training)
+        first_step = own[0].step if len(own) < len(history) else 0
+        is_current = self.training is not None and first_step <= self.training.step <= step
+        probes = {name: on_latest_probe(_until(each, step)) for name, each in self.probes.items()}
+        return Evidence(step, own, probes, self.training if is_current else None)
 
     @property
-    def start(self) -> "Snapshot":
+    def start(self) -> Snapshot:
         return self.history[0]
 
     @property
-    def now(self) -> "Snapshot":
+    def now(self) -> Snapshot:
         return self.history[-1]
 
-    def at(self, step: int) -> "Snapshot":
-        """The last snapshot up to `step`, or else the first."""
+    def at(self, step: int) -> Snapshot:
+        """Return the last snapshot up to `step`, or else the first."""
         return self.history[max(0, bisect_right(self.history, step, key=lambda snapshot: snapshot.step) - 1)]
 
 
@@ -101,17 +115,26 @@ class Rule(NamedTuple):
 RULES: dict[str, Rule] = {}
 
 
+def _is_measured(run: Evidence) -> str | None:
+    return None if run.history else "needs a measurement, and the warnings say why there is none"
+
+
 def rule(
     *explained_by: str,
     spreads: bool = False,
     needs: Sequence[Requirement] = (),
     is_by_layer: bool = False,
     is_withdrawn: bool = False,
+    reads_snapshots: bool = True,
 ) -> Callable[[Check], Check]:
-    """Register a function as the rule for the kind of finding that it is named after. See `Rule`."""
+    """Register a function as the rule for the kind of finding that it is named after. See `Rule`.
+
+    Unless it `reads_snapshots`, it also runs before the first measurement, and for a model that cannot be measured.
+    """
+    requirements = (_is_measured, *needs) if reads_snapshots else tuple(needs)
 
     def register(check: Check) -> Check:
-        RULES[check.__name__] = Rule(check, explained_by, spreads, tuple(needs), is_by_layer, is_withdrawn)
+        RULES[check.__name__] = Rule(check, explained_by, spreads, requirements, is_by_layer, is_withdrawn)
         return check
 
     return register

@@ -2,15 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from lightning_geom._errors import counted, listed
 from lightning_geom.findings import requirements
 from lightning_geom.findings.finding import Evidence, Symptom, rule
-from lightning_geom.findings.readings import layers, skill
-
-if TYPE_CHECKING:
-    from lightning_geom.measurement.snapshot import Snapshot
+from lightning_geom.measurement.readings import layers, skill
+from lightning_geom.measurement.snapshot import Snapshot
 
 # Behind a layer that starts at zero, the first updates have no gradient.
 _STILL_STEPS = 10
@@ -58,11 +55,11 @@ def not_learning(run: Evidence) -> Symptom | None:
     )
 
 
-def _is_training(name: str, history: Sequence["Snapshot"]) -> bool:
+def _is_training(name: str, history: Sequence[Snapshot]) -> bool:
     return history[0].split == "train" or (not history[0].split and name.startswith("train"))
 
 
-def _training_and_held_out(run: Evidence) -> tuple[Sequence["Snapshot"], Sequence["Snapshot"]]:
+def _training_and_held_out(run: Evidence) -> tuple[Sequence[Snapshot], Sequence[Snapshot]]:
     """Return the histories of a probe of training data and of one of held-out data. One that is missing is empty."""
     probes = {name: history for name, history in {"": run.history, **run.probes}.items() if history}
     train = next((history for name, history in probes.items() if _is_training(name, history)), ())
@@ -102,7 +99,7 @@ def overfitting(run: Evidence) -> Symptom | None:
     )
 
 
-def _other_tasks(run: Evidence) -> dict[str, Sequence["Snapshot"]]:
+def _other_tasks(run: Evidence) -> dict[str, Sequence[Snapshot]]:
     return {
         name: history for name, history in run.probes.items() if len(history) > 1 and not _is_training(name, history)
     }

@@ -3,14 +3,11 @@
 import math
 from itertools import accumulate
 from statistics import median
-from typing import TYPE_CHECKING
 
 from lightning_geom.findings import requirements
 from lightning_geom.findings.finding import Evidence, Symptom, rule
-from lightning_geom.findings.readings import output_layer, ratio, skill, value
-
-if TYPE_CHECKING:
-    from lightning_geom.measurement.snapshot import Snapshot
+from lightning_geom.measurement.readings import output_layer, ratio, skill, value
+from lightning_geom.measurement.snapshot import BatchFacts, Snapshot
 
 # Predictions are judged late in a run that is no smoke test and no slow start, or after a long plateau.
 _LEAST_STEPS, _SLOW_START_STEPS, _LATE, _PLATEAU_STEPS = 100, 300, 0.75, 500
@@ -36,7 +33,7 @@ def _lead(score: float, trivial: float) -> float:
     return ratio(score - trivial, 1 - trivial)
 
 
-def _own_skill(snapshot: "Snapshot") -> float:
+def _own_skill(snapshot: Snapshot) -> float:
     """Return the model's lead over a constant guess. A loss with class weights gives up accuracy for rare classes."""
     output, found = snapshot.output, snapshot.predictions
     if "accuracy" not in output:
@@ -45,17 +42,17 @@ def _own_skill(snapshot: "Snapshot") -> float:
     return max(_lead(output["accuracy"], output["trivial_accuracy"]), balanced)
 
 
-def _linear_score(snapshot: "Snapshot") -> float:
+def _linear_score(snapshot: Snapshot) -> float:
     """Return the score of the linear fit to the features, if it is for the labels that the model predicts."""
     name = "linear_accuracy" if "accuracy" in snapshot.output else "linear_r2"
     return value(snapshot, snapshot.features_layer, name) if snapshot.predictions.get("has_probe_labels") else math.nan
 
 
-def _linear_skill(snapshot: "Snapshot") -> float:
+def _linear_skill(snapshot: Snapshot) -> float:
     return _lead(_linear_score(snapshot), snapshot.output.get("trivial_accuracy", 0))
 
 
-def _noise(snapshot: "Snapshot") -> float:
+def _noise(snapshot: Snapshot) -> float:
     """Return about two standard errors of a skill."""
     trivial = snapshot.output.get("trivial_accuracy", 0.5)
     return 2 * math.sqrt(ratio(trivial, (1 - trivial) * snapshot.predictions["rows"]))
@@ -71,7 +68,7 @@ def _is_learnable(run: Evidence) -> bool:
     return by_neighbours or any(_linear_skill(each) > least for each in (run.start, run.now) if each.predictions)
 
 
-def _is_trivial(snapshot: "Snapshot") -> bool:
+def _is_trivial(snapshot: Snapshot) -> bool:
     return _own_skill(snapshot) < _LEAST_SKILL + _noise(snapshot)
 
 
@@ -88,7 +85,7 @@ def _has_had_setback(run: Evidence) -> bool:
     return max(drops, default=0) > max(_SETBACK, 2 * _noise(run.now))
 
 
-def _shortfall(run: Evidence, snapshot: "Snapshot") -> str | None:
+def _shortfall(run: Evidence, snapshot: Snapshot) -> str | None:
     """Return how the predictions of one snapshot fall short, if they do."""
     output, found = snapshot.output, snapshot.predictions
     name = "accuracy" if "accuracy" in output else "r2"
@@ -167,7 +164,7 @@ def _is_regression(run: Evidence) -> str | None:
     return None if "target_size" in run.now.predictions else "is for steps whose loss is that of a regression"
 
 
-def _target_excess(snapshot: "Snapshot") -> float:
+def _target_excess(snapshot: Snapshot) -> float:
     """Return how many times larger the targets are than the outputs. Small outputs reach a size of 1 at once."""
     found = snapshot.predictions
     return found.get("target_size", math.nan) / max(found.get("output_size", math.nan), 1)
@@ -192,7 +189,7 @@ def _is_gain(renumbered: float, plain: float, rows: float) -> bool:
     return renumbered - plain > max(_LEAST_GAIN, 4 * math.sqrt((renumbered + plain) / rows))
 
 
-def _mismatch_of_neighbours(found: dict[str, float]) -> str | None:
+def _mismatch_of_neighbours(found: BatchFacts) -> str | None:
     renumbered, plain = found["renumbered_accuracy"], found["held_out_accuracy"]
     # Held-out classes also resemble some training class, but less than its own samples do.
     are_same_classes = renumbered > 0.75 * found["own_accuracy"] and found["distance_ratio"] < 1.2

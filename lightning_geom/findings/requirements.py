@@ -40,11 +40,11 @@ def classes(run: Evidence) -> str | None:
 
 def training_batches(run: Evidence) -> str | None:
     if run.training is None:
-        return "needs the first batches of a Lightning fit"
+        return 'needs training batches, which a Tracker takes from `extra_probes={"train": ...}`'
     return None if run.training.samples >= ENOUGH_SAMPLES else f"needs {ENOUGH_SAMPLES} training samples"
 
 
 def validation_data(run: Evidence) -> str | None:
     if run.start.split != "validation":
-        return "needs a Trainer's validation data as the probe"
+        return "needs validation data as the probe"
     return None if run.start.samples >= ENOUGH_SAMPLES else f"needs {ENOUGH_SAMPLES} validation samples"

@@ -1,47 +1,24 @@
 """Turning symptoms into findings: one for each fault, at the first layer that shows it."""
 
-from bisect import bisect_right
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
 
 from lightning_geom._errors import describe, unknown
 from lightning_geom.findings import activations, data, learning, predictions, wiring  # noqa: F401  They register rules.
 from lightning_geom.findings.finding import RULES, Evidence, Finding, Rule, Symptom
-
-if TYPE_CHECKING:
-    from lightning_geom.measurement.snapshot import Snapshot
 
 OnError = Callable[[str, Exception], None]
 
 PASSED = ""
 
 
-def _until(history: Sequence["Snapshot"], step: int) -> Sequence["Snapshot"]:
-    return history[: bisect_right(history, step, key=lambda snapshot: snapshot.step)]
+def _moments(run: Evidence, since: int) -> list[Evidence]:
+    """Return the run as it was at each step from `since` on that brought evidence, and as it is now."""
+    steps = {run.step, *(snapshot.step for snapshot in (*run.history, run.training) if snapshot is not None)}
+    return [run.until(step) for step in sorted(steps) if step >= since]
 
 
-def _moments(run: Evidence, since: int) -> Iterator[tuple[int, Evidence]]:
-    steps = {snapshot.step for snapshot in run.history} | ({run.training.step} if run.training else set())
-    for step in sorted(step for step in steps if step >= since):
-        if history := _until(run.history, step):
-            probes = {name: _until(snapshots, step) for name, snapshots in run.probes.items()}
-            training = run.training if run.training and run.training.step <= step else None
-            yield step, Evidence.comparable(history, probes, training)
-
-
-def _symptoms(run: Evidence, on_error: OnError) -> dict[str, Symptom | None]:
-    """Return each kind's symptom, or None. A kind that cannot be checked, or whose rule fails, is absent."""
-    found = {}
-    for kind, rule in RULES.items():
-        try:
-            if rule.obstacle(run) is None:
-                found[kind] = rule.check(run)
-        except Exception as error:
-            on_error(kind, error)
-    return found
-
-
-def _is_explained(kind: str, present: dict[str, Symptom], findings: list[Finding], order: list[str]) -> bool:
+def _is_explained(kind: str, present: dict[str, Symptom], findings: list[Finding], run: Evidence) -> bool:
     """Return whether a cause has been seen, or whether an earlier layer has a symptom that spreads to this one."""
     # What a fault in the data or the loss has done to a network outlasts the sign of it.
     causes = {*present, *(each.kind for each in findings if each.kind in RULES and not RULES[each.kind].spreads)}
@@ -49,6 +26,7 @@ def _is_explained(kind: str, present: dict[str, Symptom], findings: list[Finding
         return True
     if not RULES[kind].spreads or kind == "non_finite":
         return False
+    order = [*run.now.scalars, *run.now.output_geometry]
     lasting = {finding.kind for finding in findings if finding.resolved_step is None}
 
     def precedence(name: str) -> tuple[int, bool, int]:
@@ -58,7 +36,8 @@ def _is_explained(kind: str, present: dict[str, Symptom], findings: list[Finding
 
 
 def _is_shown(finding: Finding, rule: Rule, symptom: Symptom | None) -> bool:
-    return symptom is not None and bool(set(finding.layers[: 1 if rule.is_by_layer else None]) & set(symptom.layers))
+    layers = finding.layers[: 1 if rule.is_by_layer else None]
+    return symptom is not None and (not layers or not set(layers).isdisjoint(symptom.layers))
 
 
 def _end_findings(findings: list[Finding], symptoms: dict[str, Symptom | None], step: int) -> None:
@@ -88,38 +67,50 @@ def _open_finding(findings: list[Finding], kind: str, symptom: Symptom, step: in
     return findings[-1]
 
 
-def review(
-    findings: list[Finding], run: Evidence, since: int, ignore: Collection[str], on_error: OnError
-) -> list[Finding]:
-    """Bring `findings` up to date with the measurements from step `since` on, and return those that it adds."""
-    added = []
-    for step, moment in _moments(run, since):
-        symptoms = {kind: None if kind in ignore else found for kind, found in _symptoms(moment, on_error).items()}
+@dataclass
+class Review:
+    """The findings of one run. All ranks have the same evidence, and so come to the same.
+
+    Attributes:
+        checks: By kind that was not found, `PASSED` or why that cannot be said.
+        settled: The step before which no further evidence will come.
+    """
+
+    findings: list[Finding] = field(default_factory=list)
+    checks: dict[str, str] = field(default_factory=dict)
+    settled: int = 0
+
+    def _judge(self, run: Evidence, ignore: Collection[str], on_error: OnError) -> list[Finding | None]:
+        symptoms: dict[str, Symptom | None] = {}
+        self.checks = {}
+        for kind, rule in RULES.items():
+            try:
+                if kind in ignore:
+                    symptoms[kind], status = None, "is in `ignore`"
+                elif not (status := rule.obstacle(run) or ""):
+                    symptoms[kind] = rule.check(run)
+                    status = "its symptom is put down to another finding" if symptoms[kind] else PASSED
+            except Exception as error:  # One rule's fault must not silence the others.
+                on_error(kind, error)
+                status = f"the check failed ({describe(error)})"
+            self.checks[kind] = status
         present = {kind: symptom for kind, symptom in symptoms.items() if symptom is not None}
         if "non_finite" not in present:  # NaN hides every other symptom.
-            _end_findings(findings, symptoms, step)
-        order = [*moment.now.scalars, *moment.now.output_geometry]
-        news = [kind for kind in present if not _is_explained(kind, present, findings, order)]
-        added += [_open_finding(findings, kind, present[kind], step) for kind in news]
-    return [finding for finding in added if finding is not None and finding in findings]
+            _end_findings(self.findings, symptoms, run.step)
+        news = [kind for kind in present if not _is_explained(kind, present, self.findings, run)]
+        return [_open_finding(self.findings, kind, present[kind], run.step) for kind in news]
+
+    def update(self, run: Evidence, ignore: Collection[str], on_error: OnError) -> list[Finding]:
+        """Bring the findings up to date, and return those that this adds. `on_error` gets each rule that fails."""
+        added = [new for moment in _moments(run, self.settled) for new in self._judge(moment, ignore, on_error)]
+        for finding in self.findings:
+            self.checks.pop(finding.kind, None)
+        # The last measured step is looked at again, since a further probe may still be catching up with it.
+        self.settled = max((each.step for each in (*run.history[-1:], run.training) if each is not None), default=0)
+        return [finding for finding in added if finding is not None and finding in self.findings]
 
 
-def _status(rule: Rule, run: Evidence) -> str:
-    try:
-        return rule.obstacle(run) or ("its symptom is put down to another finding" if rule.check(run) else PASSED)
-    except Exception as error:
-        return f"the check failed ({describe(error)})"
-
-
-def check_statuses(findings: Sequence[Finding], run: Evidence, ignore: Collection[str]) -> dict[str, str]:
-    """Return, for each kind without a finding, `PASSED` or why that cannot be said."""
-    found = {finding.kind for finding in findings}
-    run = Evidence.comparable(run.history, run.probes, run.training)
-    kinds = [kind for kind in RULES if kind not in found and run.history]
-    return {kind: "is in `ignore`" if kind in ignore else _status(RULES[kind], run) for kind in kinds}
-
-
-def checked_kinds(given: str | Iterable[str] | None, argument: str = "ignore") -> tuple[str, ...]:
+def checked_kinds(given: str | Iterable[str] | None, argument: str) -> tuple[str, ...]:
     """Return the kinds of finding that a user's argument names, or raise."""
     if not isinstance(given, Iterable | None):
         raise TypeError(

@@ -4,7 +4,7 @@ from lightning_geom.findings import requirements
 from lightning_geom.findings.finding import Evidence, Symptom, rule
 
 _NO_LOSS = "needs a step whose loss compares the output with labels, and comes before any metric"
-_NO_TRACE = "needs a measurement by a later version"
+_NO_TRACE = "needs trial passes, which this stored run did not record"
 _REMEDIES = {
     ("logits", "probabilities"): "so it squashes them a second time and the gradients all but vanish. Remove the "
     "softmax or sigmoid before the loss",
@@ -24,9 +24,9 @@ def wrong_loss_input(run: Evidence) -> Symptom | None:
     if "output_shape" in facts:
         return Symptom(
             [facts["layer"]],
-            f"The loss broadcasts outputs of shape {facts['output_shape']} against targets of shape "
-            f"{facts['target_shape']}. That compares each output with every target of the batch, and the model learns "
-            "their mean. Give both the same shape, as with `output.view_as(target)`.",
+            f"The loss broadcasts outputs of shape {tuple(facts['output_shape'])} against targets of shape "
+            f"{tuple(facts['target_shape'])}. That compares each output with every target of the batch, and the "
+            "model learns their mean. Give both the same shape, as with `output.view_as(target)`.",
         )
     if (remedy := _REMEDIES.get((facts.get("takes", ""), facts.get("gets", "")))) is None:
         return None
@@ -56,7 +56,7 @@ def mixed_samples(run: Evidence) -> Symptom | None:
 def sees_future(run: Evidence) -> Symptom | None:
     if not (facts := run.now.observations["future"]):
         return None
-    position = int(facts["position"])
+    position = facts["position"]
     return Symptom(
         [facts["layer"]],
         f"The target is the input shifted by one, and the output at position {position - 1} changes with the input at "

@@ -11,9 +11,8 @@ from lightning_geom.functional._distortion import (
     boundary_lift,
     euclidean_distortion,
 )
-from lightning_geom.functional._neighbours import boundary_scores, knn_accuracy
+from lightning_geom.functional._neighbours import boundary_scores, knn_accuracy, knn_r2
 from lightning_geom.functional._recovery import recover_input
-from lightning_geom.functional._regression import knn_r2
 from lightning_geom.functional._spectrum import linear_cka, participation_ratio, rankme
 from lightning_geom.functional._tessellation import hamming_distortion, tessellation_cells
 from lightning_geom.functional._units import unit_statistics

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from lightning_geom.measurement.movement import checksum
-from lightning_geom.probing.runtime import Runtime
-from lightning_geom.probing.state.tensors import local_part
-from lightning_geom.reporting.files import replace_file
+from lightning_geom.runtime.passes import Runtime
+from lightning_geom.runtime.state.tensors import local_part
+from lightning_geom.storage.files import replace_file
 
 
 def weights_checksum(runtime: Runtime) -> int:

@@ -9,7 +9,8 @@ from typing import Any
 from transformers import Trainer, TrainerCallback
 from transformers.integrations import TensorBoardCallback, WandbCallback
 
-from lightning_geom.reporting.sinks import Sink, TensorBoardSink, WandbSink
+from lightning_geom.reporting.loggers.sinks import Sink, TensorBoardSink
+from lightning_geom.reporting.loggers.wandb import WandbSink
 
 _WANDB_AXIS = "train/global_step"
 

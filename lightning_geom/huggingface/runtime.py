@@ -15,13 +15,14 @@ from transformers import Trainer
 
 from lightning_geom._errors import ProbeError
 from lightning_geom.measurement.options import Options
-from lightning_geom.measurement.settings import flat_settings, training_settings
-from lightning_geom.measurement.wrappers import loop_runtime
+from lightning_geom.monitoring.loop import Passing
 from lightning_geom.probing.data import ProbeData, given_data
-from lightning_geom.probing.ranks.sharding import uses_tensor_parallelism
-from lightning_geom.probing.runtime import Caller, Runtime
-from lightning_geom.probing.state.effects import Inert
-from lightning_geom.probing.state.users_code import all_names, is_users_function
+from lightning_geom.runtime.passes import Caller, Runtime
+from lightning_geom.runtime.ranks.sharding import uses_tensor_parallelism
+from lightning_geom.runtime.settings import flat_settings, training_settings
+from lightning_geom.runtime.state.effects import Inert
+from lightning_geom.runtime.state.users_code import all_names, is_users_function
+from lightning_geom.runtime.wrappers import loop_runtime
 
 _WORDS = {"train": "the training data", "validation": "the evaluation data"}
 # These name the run or its places, and say nothing of how it trains.
@@ -41,24 +42,25 @@ class _TrainerRuntime(Runtime):
         self._trainer = trainer
 
     @property
-    def _own_loss(self) -> Any:
-        """The `compute_loss` of the user's subclass, which may prepare the inputs, or None."""
-        function = type(self._trainer).compute_loss
-        return function if is_users_function(inspect.unwrap(function), self.own_packages) else None
+    def _has_own_loss(self) -> bool:
+        """Whether the user's subclass has a `compute_loss`, which may prepare the inputs."""
+        return is_users_function(inspect.unwrap(type(self._trainer).compute_loss), self.own_packages)
 
     def _compute_loss(self, batch: Any) -> None:
         trainer: Any = copy(self._trainer)
         trainer.log = trainer.optimizer = trainer.lr_scheduler = Inert()
-        trainer.compute_loss(self.model, batch)
+        # That of another library's subclass, as in TRL, also keeps metrics and talks to the other ranks.
+        (type(trainer) if self._has_own_loss else Trainer).compute_loss(trainer, self.model, batch)
 
     def steps(self, split: str | None) -> list[Caller]:
-        return [] if self._own_loss is None else [Caller(self._compute_loss, "compute_loss", is_step=True)]
+        return [Caller(self._compute_loss, "compute_loss", is_step=True)]
 
     def held_by_steps(self) -> list[Any]:
-        if self._own_loss is None:
-            return []
-        own = {name: value for name, value in vars(self._trainer).items() if name not in _TRAINERS_ATTRIBUTES}
-        return [type(self._trainer), *own.values()]
+        held = [self._trainer.compute_loss_func]
+        if self._has_own_loss:
+            own = {name: value for name, value in vars(self._trainer).items() if name not in _TRAINERS_ATTRIBUTES}
+            held += [type(self._trainer), *own.values()]
+        return held
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
         return [] if self._trainer.optimizer is None else [self._trainer.optimizer]
@@ -127,8 +129,6 @@ def _split(trainer: Trainer, split: str, name: str) -> Any:
         dataset = next(iter(dataset.values()), None)
     if dataset is None:
         raise ProbeError(f"{name} is to come from {_WORDS[split]}, but this run has none. Pass the data themselves.")
-    if split == "train" and isinstance(dataset, IterableDataset):
-        raise ProbeError(f"Reading a stream could take samples from training. Pass other data as {name}.")
     return dataset
 
 
@@ -136,11 +136,13 @@ def is_list_of_samples(given: Any) -> bool:
     return isinstance(given, list) and all(isinstance(item, dict) for item in given)
 
 
-def probe_data(trainer: Trainer, runtime: Runtime, given: Any, name: str, options: Options) -> ProbeData:
+def probe_data(trainer: Trainer, runtime: Runtime, given: Any, name: str, options: Options) -> ProbeData | Passing:
     """Return the data of one probe. A data set is batched as the Trainer's are, and `name` is its argument."""
     split = given if isinstance(given, str) else None
     if given is None:
         split = "train" if trainer.eval_dataset is None else "validation"
+    if split == "train" and isinstance(trainer.train_dataset, IterableDataset):
+        return Passing(split, "the first training batches")  # Reading a stream could take samples from training.
     if split is not None:
         return given_data(_loader(trainer, _split(trainer, split, name)), options, runtime.ranks, _WORDS[split], split)
     is_dataset = isinstance(given, torch.utils.data.Dataset) or hasattr(given, "features") or is_list_of_samples(given)

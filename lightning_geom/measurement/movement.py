@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_geom.functional._arithmetic import read_numbers
-from lightning_geom.probing.ranks.group import Ranks
 from lightning_geom.probing.reading.names import layer_modules
-from lightning_geom.probing.runtime import Runtime
-from lightning_geom.probing.state.tensors import local_part
+from lightning_geom.runtime.passes import Runtime
+from lightning_geom.runtime.ranks.group import Ranks
+from lightning_geom.runtime.state.tensors import local_part
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 

@@ -1,34 +1,49 @@
-"""The options that `measure`, `Tracker` and the callbacks have in common, checked once."""
+"""The options that say what to measure, and the checks that all public functions make of their arguments."""
 
 import inspect
-import re
-import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping, Sequence, ValuesView
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, TypeVar
 
 from torch import nn
+from typing_extensions import Self
 
 from lightning_geom._errors import ProbeError, unknown
-from lightning_geom.findings.review import checked_kinds
 from lightning_geom.metrics._registry import Quantities
+from lightning_geom.metrics._resolve import Metrics, resolve_metrics
 from lightning_geom.probing.options import ReadingOptions
-from lightning_geom.probing.reading.names import INPUT, OneLayer, Selector, check_selectors, is_input_name
+from lightning_geom.probing.reading.names import INPUT, OneLayer, check_selectors, is_input_name
 from lightning_geom.probing.reading.pooling import POOLINGS
 from lightning_geom.probing.reading.sketch import Sketch
 from lightning_geom.probing.samples.class_names import ClassNames, check_class_names
 
-Layers = str | type[nn.Module] | Iterable[str | type[nn.Module]] | None
+F = TypeVar("F", bound=Callable[..., Any])
 
 POINTS = ("samples", "tokens")
 
 
-def reject_unknown(function: Callable[..., Any], given: dict[str, Any]) -> None:
+def with_options(declared: type[ReadingOptions]) -> Callable[[F], F]:
+    """Show the fields of `declared` in place of a function's `**options`, to `help` and to command-line parsers."""
+    internal = {each.name for each in fields(declared) if each.metadata.get("is_internal")}
+    options = [p for p in inspect.signature(declared).parameters.values() if p.name not in internal]
+
+    def decorate(function: F) -> F:
+        own = inspect.signature(function)
+        leading = [p for p in own.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        function.__signature__ = own.replace(parameters=leading + options)  # type: ignore[attr-defined]
+        return function
+
+    return decorate
+
+
+def reject_unknown(function: Callable[..., Any], given: Mapping[str, Any]) -> None:
     """Raise `TypeError` for a keyword that `function` does not have, and name the nearest ones that it has."""
     known = [name for name, p in inspect.signature(function).parameters.items() if p.kind is p.KEYWORD_ONLY]
     for name in given:
-        raise TypeError(unknown("option", name, known))
+        if name not in known:
+            raise TypeError(unknown("option", name, known))
 
 
 def check_count(name: str, value: Any, least: int, optional: bool = False) -> None:
@@ -44,66 +59,8 @@ def check_module(model: Any) -> None:
         raise TypeError(f"`model` must be a `torch.nn.Module`, got {type(model).__name__}.")
 
 
-def _class_at(path: Any) -> type[nn.Module] | None:
-    """Return the class that a string such as "torch.nn.ReLU" names. A config file cannot give it otherwise."""
-    if not isinstance(path, str):
-        return None
-    module, _, name = path.rpartition(".")
-    found = getattr(sys.modules.get(module), name, None)
-    return found if isinstance(found, type) and issubclass(found, nn.Module) else None
-
-
-def _selectors(layers: Layers) -> list[Selector] | None:
-    if layers is None or layers == "auto":
-        return None
-    given = [layers] if isinstance(layers, str | type | nn.Module) else list(layers)
-    if not given:
-        raise ValueError("`layers` is empty. Name at least one layer, or pass None for the automatic choice.")
-    for item in given:
-        if not isinstance(item, str) and not (isinstance(item, type) and issubclass(item, nn.Module)):
-            raise TypeError(f"`layers` takes module names, globs and module classes, got a {type(item).__name__}.")
-    return [_class_at(item) or item for item in given]
-
-
 def is_plain_name(name: object) -> bool:
     return isinstance(name, str) and not set(name) & set("*?")
-
-
-def _pair(pairs: Any) -> tuple[str, str] | None:
-    if pairs is None:
-        return None
-    names = list(pairs) if isinstance(pairs, Iterable) and not isinstance(pairs, str) else []
-    if len(names) != 2 or names[0] == names[1] or not all(map(is_plain_name, names)):
-        raise ValueError(
-            f"`pairs` must be the names of two layers, such as ('image_tower', 'text_tower'), or ('encoder', "
-            f"'encoder-2') for two views, got {pairs!r}."
-        )
-    return names[0], names[1]
-
-
-def check_name(name: Any) -> None:
-    if not isinstance(name, str | None):
-        raise TypeError(f"`name` must be a string or None, got {name!r}.")
-
-
-def checked_probes(extra_probes: Any, check: Callable[[Any, str], None]) -> dict[str, Any]:
-    """Return `extra_probes` as a dictionary. `check` gets the data of each, and what to call them."""
-    if not isinstance(extra_probes, Mapping | None):
-        raise TypeError(f"`extra_probes` must map names to data, as in {{'train': 'train'}}, got {extra_probes!r}.")
-    for name, data in (extra_probes or {}).items():
-        if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
-            raise ValueError(
-                f"A probe's name is part of keys and of a path: use letters, digits and _.-, not {name!r}."
-            )
-        check(data, f"`extra_probes[{name!r}]`")
-    return dict(extra_probes or {})
-
-
-def checked_stop_on(stop_on: Iterable[str] | None, ignore: Iterable[str]) -> tuple[str, ...]:
-    kinds = checked_kinds(stop_on, "stop_on")
-    if both := set(kinds) & set(ignore):
-        raise ValueError(f"{both.pop()!r} is in both `stop_on` and `ignore`. Take it out of one.")
-    return kinds
 
 
 def check_function(name: str, function: object, *arguments: str) -> None:
@@ -118,23 +75,32 @@ def check_function(name: str, function: object, *arguments: str) -> None:
         raise TypeError(f"`{name}` must take the arguments `({', '.join(arguments)})`.") from None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options(ReadingOptions):
-    """What to read, and what to compute from it."""
+def _check_pairs(pairs: Any) -> None:
+    names = list(pairs) if isinstance(pairs, Sequence) and not isinstance(pairs, str) else []
+    if pairs is not None and (len(names) != 2 or names[0] == names[1] or not all(map(is_plain_name, names))):
+        raise ValueError(
+            f"`pairs` must be the names of two layers, such as ('image_tower', 'text_tower'), or ('encoder', "
+            f"'encoder-2') for two views, got {pairs!r}."
+        )
 
-    metrics: list[Quantities] = field(default_factory=list)
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Options(ReadingOptions):
+    """What to read, and what to compute from it. These are the options of `measure`."""
+
+    metrics: Metrics = None
     reference: str = INPUT
-    ignore: tuple[str, ...] = ()
     class_names: ClassNames = None
 
-    @classmethod
-    def from_arguments(
-        cls, *, layers: Layers = None, pairs: Any = None, ignore: Any = None, **others: Any
-    ) -> "Options":
-        """Return the options for the arguments of a public function, in any of the forms that users may give."""
-        return cls(layers=_selectors(layers), pairs=_pair(pairs), ignore=checked_kinds(ignore), **others)
+    @cached_property
+    def quantities(self) -> list[Quantities]:
+        """What `metrics` asks for."""
+        return resolve_metrics(self.metrics)
 
     def __post_init__(self) -> None:
+        self._keep_items("layers", "metrics", "pairs")
+        _ = self.selectors, self.quantities  # They raise for what they cannot resolve.
+        _check_pairs(self.pairs)
         check_count("max_features", self.max_features, 1, optional=True)
         check_count("seed", self.seed, 0)
         check_count("probe_size", self.probe_size, 2)
@@ -155,26 +121,32 @@ class Options(ReadingOptions):
         if not is_plain_name(self.reference):
             raise ValueError(f"`reference` must be 'input', 'previous' or one layer's name, got {self.reference!r}.")
 
+    def _keep_items(self, *names: str) -> None:
+        """Turn options that are given as generators or views into lists, since they are read more than once."""
+        for name in names:
+            if isinstance(value := getattr(self, name), Iterator | KeysView | ValuesView):
+                object.__setattr__(self, name, list(value))
+
     @property
     def required_layer(self) -> str | None:
         return None if self.reference in (INPUT, "previous") else self.reference
 
     def needs(self, need: str) -> bool:
         """Return whether some quantity needs this, such as "units" or "start", the CKA reference."""
-        return any(need in entry.needs for entry in self.metrics)
+        return any(need in entry.needs for entry in self.quantities)
 
     def pass_sketch(self) -> Sketch | None:
         """Return the sketch to apply during the pass. If a quantity needs whole rows, they are sketched afterwards."""
         return None if self.needs("exact") else self.sketch()
 
-    def for_further_probe(self, layers: Iterable[str], split: str | None) -> "Options":
+    def for_further_probe(self, layers: Iterable[str], split: str | None) -> Self:
         """Return the options that measure other data at these layers. Data of no `split` may have other classes."""
         names = [name for name in layers if not is_input_name(name)] or [INPUT]
-        return replace(self, layers=list(map(OneLayer, names)), class_names=self.class_names if split else None)
+        return replace(self.at(map(OneLayer, names)), class_names=self.class_names if split else None)
 
     def check_model(self, model: nn.Module) -> None:
         """Raise if an option names a layer that `model` does not have."""
-        check_selectors(model, [*(self.layers or ()), *(self.pairs or ())])
+        check_selectors(model, [*(self.selectors or ()), *(self.pairs or ())])
         if self.required_layer is not None:
             try:
                 check_selectors(model, [self.required_layer])

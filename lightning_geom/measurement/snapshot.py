@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+from lightning_geom.probing.reading.plan import Observed
 
 
 class Histogram(NamedTuple):
@@ -20,6 +22,58 @@ def histogram_with(counts: ArrayLike, edges: ArrayLike) -> Histogram:
     whole = np.array(counts, dtype=np.int64)
     first, second, last_but_one, last = np.array(edges, dtype=float)
     return Histogram(whole, np.concatenate([[first], np.linspace(second, last_but_one, len(whole) - 1), [last]]))
+
+
+class Moments(TypedDict, total=False):
+    """The entries of an input.
+
+    Attributes:
+        bulk: The median sample's RMS distance from the mean.
+        largest: The largest size.
+        target_column: The column that a line fits the labels best with.
+        target_residual: The fraction of their variance that this line leaves.
+    """
+
+    mean: float
+    std: float
+    bulk: float
+    largest: float
+    target_column: float
+    target_residual: float
+
+
+class PredictionFacts(TypedDict, total=False):
+    """What the findings read of a model's predictions. `probing/reading/score.py` computes it. Flags are 0 or 1."""
+
+    rows: float
+    has_probe_labels: float
+    has_positions: float
+    classes: float
+    balanced_accuracy: float
+    renumbered_accuracy: float
+    missed_class: float
+    missed_rows: float
+    output_size: float
+    target_size: float
+
+
+class BatchFacts(TypedDict, total=False):
+    """The order of training samples, and their overlap with `held_out` ones. `functional/_splits.py` defines them."""
+
+    batch_size: float
+    classes: float
+    runs: float
+    is_sorted: float
+    step_ratio: float
+    held_out: float
+    copies: float
+    repeats: float
+    distance_ratio: float
+    own_accuracy: float
+    held_out_accuracy: float
+    renumbered_accuracy: float
+    train_label: float
+    held_out_label: float
 
 
 @dataclass(repr=False, eq=False)
@@ -48,7 +102,6 @@ class Snapshot:
         still: The modules whose trainable weights have not changed since the first measurement.
         moved: How many modules' weights have.
         inputs: In the first snapshot, by input that no weights touch: its entries' `mean`, `std` and `largest` size.
-            With labels, also the `target_column` that a line fits them best with, and its `target_residual`.
         entrances: The same for what the first weights get of those, by the module that has these weights.
         maps: In the first and the latest snapshot, by layer: rows of (x, y, whether it is a boundary point).
         colours: The class or the first target of each of those rows.
@@ -85,19 +138,19 @@ class Snapshot:
     lagging: list[str] = field(default_factory=list)
     still: list[str] = field(default_factory=list)
     moved: int = 0
-    inputs: dict[str, dict[str, float]] = field(default_factory=dict)
-    entrances: dict[str, dict[str, float]] = field(default_factory=dict)
+    inputs: dict[str, Moments] = field(default_factory=dict)
+    entrances: dict[str, Moments] = field(default_factory=dict)
     maps: dict[str, NDArray[np.float32]] = field(default_factory=dict)
     colours: list[str] | list[float] = field(default_factory=list)
     output: dict[str, float] = field(default_factory=dict)
     weights: dict[str, dict[str, float]] = field(default_factory=dict)
-    predictions: dict[str, float] = field(default_factory=dict)
+    predictions: PredictionFacts = field(default_factory=PredictionFacts)
     output_geometry: dict[str, dict[str, float]] = field(default_factory=dict)
-    observations: dict[str, dict[str, str]] = field(default_factory=dict)
+    observations: Observed = field(default_factory=Observed)
     zeroed: list[str] = field(default_factory=list)
     learning_rate: float = math.nan
     progress: float = math.nan
-    batches: dict[str, float] = field(default_factory=dict)
+    batches: BatchFacts = field(default_factory=BatchFacts)
     pooled: dict[str, str] = field(default_factory=dict)
     probe: str = ""
     class_names: dict[str, str] = field(default_factory=dict)

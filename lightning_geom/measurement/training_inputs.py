@@ -7,15 +7,12 @@ from torch import Tensor
 
 from lightning_geom.functional._arithmetic import full_precision
 from lightning_geom.functional._splits import order_statistics, overlap_statistics
-from lightning_geom.measurement.evaluator import Evaluator, SnapshotRequest
+from lightning_geom.measurement.layers.evaluator import Evaluator, SnapshotRequest
 from lightning_geom.measurement.options import Options
 from lightning_geom.measurement.snapshot import Snapshot
-from lightning_geom.metrics._resolve import resolve_metrics
-from lightning_geom.probing.data import copied_data
 from lightning_geom.probing.reader import ProbeReader
 from lightning_geom.probing.reading.capture import Wanted
 from lightning_geom.probing.reading.sketch import Sketch
-from lightning_geom.probing.samples.batches import Batch
 
 # Copies stay copies in any sketch, and this width keeps most neighbours.
 _WIDTH = 1023
@@ -30,16 +27,17 @@ def _input_rows(reader: ProbeReader) -> Tensor:
 
 
 def _batch_statistics(training: ProbeReader, held_out: ProbeReader | None) -> dict[str, float]:
-    found = {"batch_size": float(training.probe.counts[0])}
+    is_in_order = bool(training.data.copies)  # A probe's own samples are drawn at random, in batches of our choice.
+    found = {"batch_size": float(training.probe.counts[0])} if is_in_order else {}
     if training.plan.tokens is not None:
         return found
     rows = _input_rows(training)
     assert training.labels is not None
-    with full_precision():
-        if (column := training.labels.column) is not None and training.labels.targets is None:
-            found |= order_statistics(rows, column)
-        elif training.labels.classes is not None:
-            found |= order_statistics(rows, training.labels.classes)
+    labels = training.labels
+    classes = labels.column if labels.column is not None and labels.targets is None else labels.classes
+    if classes is not None:
+        with full_precision():
+            found |= order_statistics(rows, classes) if is_in_order else {"classes": float(len(set(classes)))}
     if held_out is None:
         return found
     stride = -(-held_out.probe.size // _MOST_ROWS)
@@ -52,17 +50,10 @@ def _batch_statistics(training: ProbeReader, held_out: ProbeReader | None) -> di
 
 
 def measure_training_inputs(
-    reader: ProbeReader, options: Options, batches: list[Batch], step: int, is_held_out: bool
+    training: ProbeReader, held_out: ProbeReader | None, options: Options, step: int
 ) -> Snapshot:
-    """Return a snapshot of the inputs of `batches`, which the first rank has, read as `reader` reads its own.
-
-    `is_held_out` says whether `reader` has validation data that are meant to be other samples than these.
-    """
-    ranks = reader.runtime.ranks
-    data = copied_data(batches, options.probe_size, ranks, "the first training batches", "train")
-    options = replace(options, metrics=resolve_metrics(["knn_accuracy", "knn_r2"]))
-    with ranks.together():
-        training = reader.for_inputs_of(data)
-        statistics = ranks.broadcast(_batch_statistics(training, reader if is_held_out else None))
-        request = SnapshotRequest(input_statistics=True, score=False, fields={"step": step, "batches": statistics})
-        return Evaluator(training, options, raises=True).measure(request).snapshot
+    """Return a snapshot of the inputs that `training` reads, with their overlap with the samples of `held_out`."""
+    options = replace(options, metrics=["knn_accuracy", "knn_r2"])
+    statistics = training.runtime.ranks.broadcast(_batch_statistics(training, held_out))
+    request = SnapshotRequest(input_statistics=True, score=False, fields={"step": step, "batches": statistics})
+    return Evaluator(training, options, raises=True).measure(request).snapshot

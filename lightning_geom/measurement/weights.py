@@ -11,10 +11,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_geom.measurement.fetching import fetch
-from lightning_geom.probing.ranks.sharding import Shard
+from lightning_geom.measurement.layers.results import fetch
 from lightning_geom.probing.reading.names import layer_modules
-from lightning_geom.probing.runtime import Runtime
+from lightning_geom.runtime.passes import Runtime
+from lightning_geom.runtime.ranks.sharding import Shard
 
 SAMPLED_ENTRIES = 2048  # Of each matrix.
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2

@@ -6,8 +6,10 @@ from functools import partial
 from typing import Any, ClassVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torchmetrics import Metric
+from torchmetrics.metric import CompositionalMetric
 from torchmetrics.utilities import dim_zero_cat
 
 from lightning_geom._errors import unknown
@@ -15,9 +17,48 @@ from lightning_geom.functional._arithmetic import as_rows, check_same_rows, full
 from lightning_geom.functional._cloud import PointCloud
 from lightning_geom.functional._labels import Labels, label_codes
 from lightning_geom.functional._quantities import Geometry, Samples
-from lightning_geom.metrics._gather import gather_uneven
-from lightning_geom.metrics._one import OneQuantity
 from lightning_geom.metrics._registry import LayerView, Quantities
+
+
+def _pick(name: str, values: dict[str, Tensor]) -> Tensor:
+    return values[name]
+
+
+class OneQuantity(CompositionalMetric):
+    """Its result is a tensor, as `self.log` demands. Unlike torchmetrics' own indexing, it can be pickled."""
+
+    def __init__(self, metric: Metric, name: str) -> None:
+        super().__init__(partial(_pick, name), metric, None)
+        self._name = name
+
+    def compute(self) -> Any:
+        # Lightning reads the result from here, where the parent class does not put it.
+        self._computed = super().compute()
+        return self._computed
+
+    def reset(self) -> None:
+        super().reset()
+        self._computed = self._forward_cache = None
+
+    def __repr__(self) -> str:
+        return f"{self.metric_a!r}[{self._name!r}]"
+
+
+def gather_uneven(tensor: Tensor, group: Any = None) -> list[Tensor]:
+    """A `dist_sync_fn`. The stock one aborts the process when an empty rank's shape or dtype differs."""
+    layouts: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(layouts, (tuple(tensor.shape), tensor.dtype), group=group)
+    device = torch.device("cuda", torch.cuda.current_device()) if dist.get_backend(group) == "nccl" else tensor.device
+    parts = []
+    for rank, (shape, dtype) in enumerate(layouts):
+        if shape[0] == 0:
+            continue
+        own = rank == dist.get_rank(group)
+        part = tensor.to(device).contiguous() if own else torch.empty(shape, dtype=dtype, device=device)
+        dist.broadcast(part, group=group, group_src=rank)
+        parts.append(part.to(tensor.device))
+    return parts or [tensor]
+
 
 _STATES = ("features", "reference", "labels", "indices")
 # The argument of `update` that meets each need.

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_geom.functional._cosines import cosine_results, partner_results
 from lightning_geom.functional._covering import greedy_cover
-from lightning_geom.functional._neighbours import neighbour_hits
+from lightning_geom.functional._neighbours import neighbour_hits, regression_results
 from lightning_geom.functional._quantities import (
     CONTROLLED,
     LIFTS,
@@ -16,7 +16,6 @@ from lightning_geom.functional._quantities import (
     control_results,
     euclidean_results,
 )
-from lightning_geom.functional._regression import regression_results
 from lightning_geom.functional._ridge import linear_accuracy_results, linear_r2_results
 from lightning_geom.functional._spectrum import cka, effective_dimension, effective_rank
 from lightning_geom.functional._statistics import Results

@@ -88,6 +88,13 @@ class Quantities:
     is_costly: bool = False  # Unless it is asked for by itself, it is computed at the features alone.
     stacks: bool = False  # Whether the function also takes the view of a whole stack of layers.
 
+    @property
+    def is_users(self) -> bool:
+        """Whether the user has registered it."""
+        return self.is_registered and not getattr(self.function, "func", self.function).__module__.startswith(
+            __package__
+        )
+
     def shows(self, name: str) -> bool:
         """Whether figures show a quantity: if it has an axis label, or is logged and was asked for."""
         return (name in self.axis_labels and not self.is_costly) or (name in self.logged and not self.default)

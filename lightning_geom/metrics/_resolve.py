@@ -81,6 +81,8 @@ def resolve_metrics(requested: Metrics) -> list[Quantities]:
     for item in [items] if isinstance(items, Metric) else items:
         if isinstance(item, Metric):
             given.append(item)
+        elif isinstance(item, Quantities):  # A checkpoint's hyperparameters may hold these.
+            named[item.names or (item.title,)] = item
         elif not isinstance(item, str):
             raise TypeError(f"`metrics` takes names and `torchmetrics.Metric` instances, got {item!r}.")
         elif item == "default":

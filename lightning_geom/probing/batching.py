@@ -11,8 +11,8 @@ from lightning_geom.probing.options import ReadingOptions
 from lightning_geom.probing.planning.planner import Planned, make_plan
 from lightning_geom.probing.planning.runner import TrialRunner
 from lightning_geom.probing.reading.plan import Plan
-from lightning_geom.probing.runtime import Runtime
 from lightning_geom.probing.samples.probe import Batching, Probe
+from lightning_geom.runtime.passes import Runtime
 
 # The memory of a pass at which it is fastest. Past this on a CPU, tensors leave the cache, and each new one is fetched
 # from the system page by page.

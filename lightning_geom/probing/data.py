@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning_geom.probing.options import ReadingOptions
-from lightning_geom.probing.ranks.group import Ranks
-from lightning_geom.probing.samples.batches import Batch
 from lightning_geom.probing.samples.probe import Batching, Draw, Probe, draw_probe
 from lightning_geom.probing.samples.sources import is_iterable_only, largest_free_batch
+from lightning_geom.runtime.batches import Batch
+from lightning_geom.runtime.ranks.group import Ranks
 
 
 @dataclass(frozen=True)

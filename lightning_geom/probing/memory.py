@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from torch import nn
 
-from lightning_geom.probing.devices import free_bytes
 from lightning_geom.probing.reading.plan import Plan
-from lightning_geom.probing.runtime import Runtime
 from lightning_geom.probing.samples.probe import Probe
-from lightning_geom.probing.state.guard import is_copied
-from lightning_geom.probing.state.tensors import local_part
+from lightning_geom.runtime.devices import free_bytes
+from lightning_geom.runtime.passes import Runtime
+from lightning_geom.runtime.state.guard import is_copied
+from lightning_geom.runtime.state.tensors import local_part
 
 # Of a device's free memory. The rest is for fragmentation and for the work space of kernels.
 _USABLE_FRACTION = 0.8

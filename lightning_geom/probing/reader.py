@@ -1,4 +1,4 @@
-"""`ProbeReader`."""
+"""Reading the rows of a model's layers on fixed samples, with retries where memory or the plan falls short."""
 
 import math
 from collections.abc import Callable, Collection, Iterable
@@ -11,7 +11,6 @@ from torch import Tensor
 from lightning_geom._errors import Note, OtherCalls, ProbeError, is_out_of_memory, release_frames
 from lightning_geom.probing.batching import BatchingSearch
 from lightning_geom.probing.data import ProbeData
-from lightning_geom.probing.devices import release_memory
 from lightning_geom.probing.memory import Needs, NeedsFn, total_needs, weight_bytes
 from lightning_geom.probing.options import ReadingOptions
 from lightning_geom.probing.reading.batch_norm import estimate_statistics
@@ -21,7 +20,6 @@ from lightning_geom.probing.reading.points import Points, TokenPoints
 from lightning_geom.probing.reading.rows import Destinations
 from lightning_geom.probing.reading.score import Score, find_score, no_score
 from lightning_geom.probing.reading.visiting import Visit, Visitor
-from lightning_geom.probing.runtime import Runtime
 from lightning_geom.probing.samples.labels import (
     Columns,
     LabelChoice,
@@ -31,6 +29,8 @@ from lightning_geom.probing.samples.labels import (
     token_labels,
 )
 from lightning_geom.probing.samples.probe import Probe
+from lightning_geom.runtime.devices import release_memory
+from lightning_geom.runtime.passes import Runtime
 
 T = TypeVar("T")
 
@@ -130,14 +130,16 @@ class ProbeReader:
     def has_run_out_of_memory(self) -> bool:
         return self._most_samples < math.inf
 
-    def for_inputs_of(self, data: ProbeData) -> "ProbeReader":
-        """Return a reader of the network's inputs on other samples, which reads them as this one does."""
+    def for_inputs_of(self, data: ProbeData | None) -> "ProbeReader":
+        """Return a reader of the network's inputs alone, which reads `data`, or else our samples, as this one does."""
         self._drop_outdated_plan()
         inputs = tuple(layer for layer in self.plan.layers if layer.is_input)
         plan = replace(self.plan, layers=inputs, pairs=None, first_weight_inputs=(), observations={})
-        probe = data.draw("even", None)
-        probe.scatter(self.runtime.ranks, to_all=plan.uses_collectives)
-        other = ProbeReader(self.runtime, data, self.options, self._needs, lambda _: None, probe)
+        probe = self.probe
+        if data is not None:
+            probe = data.draw("even", None)
+            probe.scatter(self.runtime.ranks, to_all=plan.uses_collectives)
+        other = ProbeReader(self.runtime, data or self.data, self.options, self._needs, lambda _: None, probe)
         other._use(plan)
         return other
 

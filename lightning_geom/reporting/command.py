@@ -2,7 +2,7 @@
 
 import argparse
 
-from lightning_geom.reporting.html import write_report
+from lightning_geom.reporting.page.html import write_report
 
 
 def main() -> None:

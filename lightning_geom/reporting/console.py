@@ -2,22 +2,22 @@
 
 import math
 import textwrap
+from dataclasses import replace
 
 from lightning_geom._errors import counted
-from lightning_geom.findings.readings import on_latest_probe, value
-from lightning_geom.measurement.clock import Clock
-from lightning_geom.measurement.overview import AT_THEIR_LARGEST, overview, overview_layer
-from lightning_geom.measurement.record import RunRecord
-from lightning_geom.reporting.locations import Location
+from lightning_geom.measurement.readings import AT_THEIR_LARGEST, on_latest_probe, overview, overview_layer, value
 from lightning_geom.reporting.tables import grouped_checks, short_number
+from lightning_geom.runtime.devices import Clock
+from lightning_geom.storage.files import Location, shown
+from lightning_geom.storage.run import Run
 
 _LINE_WIDTH = 110
 
 
-def _overview_lines(record: RunRecord) -> list[str]:
+def _overview_lines(run: Run) -> list[str]:
     """Return a heading, and a line with the first and the last value of each overview quantity, at one layer."""
-    first = on_latest_probe(record.history)[0]
-    last = record.history[-1]
+    first = on_latest_probe(run.history)[0]
+    last = run.history[-1]
     lines = [f"Overview at step {first.step} > {last.step}, of {last.features_layer}"]
     for quantity, last_value in overview(last).items():
         layer = overview_layer(last, quantity)
@@ -35,12 +35,12 @@ def _wrapped(text: str, indent: str) -> list[str]:
     return textwrap.wrap(text, _LINE_WIDTH, initial_indent=indent, subsequent_indent="    ")
 
 
-def _finding_lines(record: RunRecord) -> list[str]:
+def _finding_lines(run: Run) -> list[str]:
     """Return the findings, the checks that passed, and those that could not run."""
-    lines = ["Findings:"] if record.findings else []
-    for finding in record.findings:
+    lines = ["Findings:"] if run.findings else []
+    for finding in run.findings:
         lines += _wrapped(str(finding), "  - ")
-    passed, unchecked = grouped_checks(record.checks)
+    passed, unchecked = grouped_checks(run.checks)
     if passed:
         lines += _wrapped(f"{counted(len(passed), 'check')} passed: {', '.join(passed)}.", "")
     if unchecked:
@@ -50,22 +50,16 @@ def _finding_lines(record: RunRecord) -> list[str]:
     return lines
 
 
-def closing_summary(record: RunRecord, clock: Clock, report: Location | None, unchecked: str) -> str:
-    """Return the text that is printed at the end of a fit.
+def closing_summary(owner: str, run: Run, clock: Clock, report: Location | None, unchecked: str) -> str:
+    """Return the overview, the findings, the cost and the report's path, which are printed at the end of a fit.
 
-    Args:
-        record: The main probe's history and findings.
-        clock: The time that measuring took.
-        report: The path of the HTML report, if one was written.
-        unchecked: Why the training data could not be compared with the probe, or "" if they were.
-
-    Returns:
-        The overview, the findings, the cost and the report's path, on several lines.
+    `unchecked` says why the training data could not be compared with the probe, or is "" if they were.
     """
-    if not record.history:
-        return "GeometryMonitor has measured nothing. Its warnings say why."
-    lines = _overview_lines(record) + _finding_lines(record)
-    if lagging := record.history[-1].lagging:
+    if not run.history:
+        found = _finding_lines(replace(run, checks={}))
+        return "\n".join([f"{owner} has measured nothing. Its warnings say why.", *found])
+    lines = _overview_lines(run) + _finding_lines(run)
+    if lagging := run.history[-1].lagging:
         lines.append(
             f"From {lagging[0]} on, BatchNorm's running statistics are still mostly their initial values, which spoils "
             "these numbers and your validation. Train longer, or use `torch.optim.swa_utils.update_bn`."
@@ -74,5 +68,5 @@ def closing_summary(record: RunRecord, clock: Clock, report: Location | None, un
         lines.append(f"The training data were not compared with the probe: {unchecked}")
     lines.append(f"Measuring took {clock.seconds:.1f} s, {clock.fraction:.1%} of this fit.")
     if report:
-        lines.append(f"Report: {report}")
+        lines.append(f"Report: {shown(report)}")
     return "\n".join(lines)

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_geom._errors import unknown
-from lightning_geom.findings.readings import value
 from lightning_geom.findings.review import PASSED
+from lightning_geom.measurement.readings import value
 from lightning_geom.measurement.snapshot import Snapshot
 from lightning_geom.metrics._registry import REGISTRY
-from lightning_geom.reporting.stored import Run
+from lightning_geom.storage.run import Run
 
 # The paper's quantities are shown first, in the order in which it introduces them.
 _FIRST_QUANTITIES = (
@@ -86,11 +86,6 @@ def layers_of(runs: list[Run]) -> list[str]:
     """
     layers = (layer for run in runs for snapshot in reversed(run.history) for layer in snapshot.scalars)
     return list(dict.fromkeys(layers))
-
-
-def pooled_layers(snapshot: Snapshot) -> dict[str, str]:
-    """Return how each pooled layer was pooled. Snapshots that do not say it have cosines where tokens were averaged."""
-    return snapshot.pooled or dict.fromkeys(snapshot.token_cosines, "mean")
 
 
 def outer_layers(snapshot: Snapshot) -> list[str]:
@@ -208,3 +203,27 @@ def density_curve(
     left_edge = edges[1] - bin_width
     centres = left_edge + group_width * (np.arange(-1, len(counts) + 1) + 0.5)
     return centres, np.pad(counts / total / group_width, 1)
+
+
+# Its rows: for each title, the quantity's name with blanks for the metric and the comparison.
+BOUNDARY_ROWS = {"closest other class": "closest_inter_{}_{}", "farthest same class": "farthest_intra_{}_{}"}
+
+
+PAIR_ROWS = {"pairs from different classes": "{}_{}_inter", "pairs from one class": "{}_{}_intra"}
+
+
+UNLABELLED_ROWS = {"all pairs": "{}_{}"}
+
+
+def first_middle_last(layers: list[str]) -> list[str]:
+    """Return the first, the middle and the last layer.
+
+    Args:
+        layers: Layers in depth order.
+
+    Returns:
+        Up to three layers, without repeats.
+    """
+    if not layers:
+        return []
+    return list(dict.fromkeys([layers[0], layers[len(layers) // 2], layers[-1]]))

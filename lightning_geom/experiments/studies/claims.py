@@ -1,9 +1,11 @@
-"""A study's numbers, and the few claims that they decide."""
+"""A study's numbers and rates, and the few claims that they decide."""
 
 import math
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Literal, NamedTuple, SupportsFloat
+from typing import Any, Literal, NamedTuple, SupportsFloat
+
+import torch
 
 from lightning_geom.experiments.summary import print_table
 
@@ -61,3 +63,9 @@ def print_claims(title: str, claims: Sequence[Claim]) -> None:
         return [claim.words, claim.source, *numbers, claim.verdict]
 
     print_table(title, ["claim", "source", *headings, "verdict"], map(cells, claims))
+
+
+def log_slope(x: Any, y: Any) -> float:
+    """The exponent `a` of the least-squares fit `y = C x^a`."""
+    covariance = torch.stack([torch.as_tensor(values, dtype=torch.float64).log() for values in (x, y)]).cov()
+    return float(covariance[0, 1] / covariance[0, 0])

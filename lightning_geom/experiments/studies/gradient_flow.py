@@ -11,8 +11,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from lightning_geom import measure
 from lightning_geom.experiments.errors import UsageError
 from lightning_geom.experiments.job import Job
-from lightning_geom.experiments.studies.claims import Row, judge
-from lightning_geom.experiments.studies.fits import log_slope
+from lightning_geom.experiments.studies.claims import Row, judge, log_slope
 from lightning_geom.experiments.studies.options import check_counts, check_positive
 from lightning_geom.experiments.studies.output import label, panels, publish
 from lightning_geom.experiments.studies.sets import gaussian_weight

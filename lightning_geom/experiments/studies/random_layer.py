@@ -9,8 +9,7 @@ from torch import Tensor
 
 from lightning_geom import functional, metrics, theory
 from lightning_geom.experiments.job import Job
-from lightning_geom.experiments.studies.claims import Row, judge
-from lightning_geom.experiments.studies.fits import log_slope
+from lightning_geom.experiments.studies.claims import Row, judge, log_slope
 from lightning_geom.experiments.studies.options import check_counts, check_series
 from lightning_geom.experiments.studies.output import label, panels, publish
 from lightning_geom.experiments.studies.sets import ModelSet, gaussian_weight, model_sets

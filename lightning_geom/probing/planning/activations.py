@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from lightning_geom.probing.reading.functions import FunctionalActivation, FunctionalReLU, FunctionCall, Site
 from lightning_geom.probing.reading.names import ACTIVATION
-from lightning_geom.probing.state.screen import unjournaled
+from lightning_geom.runtime.state.screen import unjournaled
 
 _ACTIVATION_OR_POOL = re.compile(r"[A-Z]e?LU|GLU|Swish|swish|Mish|Activation|Tanh|tanh|[Ss]igmoid|Pool(?!er)")
 _NOT_ACTIVATIONS = (nn.MultiheadAttention, nn.Softmax, nn.LogSoftmax, nn.Softmin, nn.Softmax2d)
@@ -120,7 +120,8 @@ class ActivationFinder:
             warnings.simplefilter("ignore")
             try:
                 curve = call.function(*map(on_ramp, call.args), **{k: on_ramp(v) for k, v in call.kwargs.items()})
-            except Exception:  # It needs the tensor's own shape, as no activation does.
+            except (RuntimeError, ValueError, TypeError, IndexError, AssertionError):
+                # It needs the tensor's own shape, as no activation does.
                 return None
         return curve.cpu() if _is_entry_by_entry(curve) else None
 

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lightning_geom._errors import NeedsSingleSamples, Note, ProbeError, describe, is_out_of_memory
+from lightning_geom._errors import NeedsSingleSamples, Note, ProbeError, attempt, first_line, is_out_of_memory
 from lightning_geom.probing.options import ForwardFn
 from lightning_geom.probing.planning.runner import TrialRunner
 from lightning_geom.probing.planning.trials import Trials
 from lightning_geom.probing.reading.hooks import Place
 from lightning_geom.probing.reading.names import Selector
-from lightning_geom.probing.runtime import Caller
-from lightning_geom.probing.samples.batches import fields
+from lightning_geom.runtime.batches import fields
+from lightning_geom.runtime.passes import Caller
 
 # What torch raises for a tensor on the wrong device, and what that becomes if only some ranks raise it.
 _DEVICE_ERRORS = (RuntimeError, TypeError, ProbeError)
@@ -81,7 +81,7 @@ class _Search:
 
     def _with_gradients(self, caller: Caller) -> Trials | None:
         """Return the trials with gradients turned on, if the pass then gets through. It may take some itself."""
-        with suppress(Exception):
+        with suppress(Exception):  # Also for lack of memory: the outcome without gradients then stands.
             trials = self._observe_all_layers(replace(caller, needs_grad=True))
             return None if trials.stops_short else trials
         return None
@@ -117,7 +117,7 @@ class _Search:
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
-                self.failures[caller.description] = describe(error).splitlines()[0]
+                self.failures[caller.description] = first_line(error)
                 self.saw_reordering |= isinstance(error, NeedsSingleSamples)
 
     def flaws(self, trials: Trials) -> _Flaws:
@@ -160,10 +160,9 @@ def _is_step_without_augmentation(runner: TrialRunner, step: Trials, forward: Tr
         return False
     if _only_adds_noise(step, forward):
         return True
-    try:
+    with attempt():  # Not every batch can be rebuilt from copies of one sample.
         return runner.agree_on_copies(step, forward)
-    except Exception:  # Not every batch can be rebuilt from copies of one sample.
-        return False
+    return False
 
 
 def _other_step_notes(search: _Search, own: Caller, chosen: Trials) -> list[Note]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_geom.probing.planning.lineage import Lineage
 from lightning_geom.probing.planning.trace import Comparison
 from lightning_geom.probing.reading.taps import Operation
-from lightning_geom.probing.state.tensors import ByStorage, operands, unexpanded
+from lightning_geom.runtime.state.tensors import ByStorage, operands, unexpanded
 
 _NLL = ("nll_loss_forward", "nll_loss2d_forward")
 _DIFFERENCES = ("sub", "rsub", "mse_loss", "smooth_l1_loss", "huber_loss")

@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 from lightning_geom.probing.reading.hooks import forward_parameters
-from lightning_geom.probing.runtime import Caller
-from lightning_geom.probing.samples.batches import LABEL_NAMES, fields, label_columns, main_field, primary, tensors
+from lightning_geom.runtime.batches import LABEL_NAMES, fields, label_columns, main_field, primary, tensors
+from lightning_geom.runtime.passes import Caller
 
 
 def _by_names(model: nn.Module, names: list[str]) -> Caller:

@@ -2,7 +2,6 @@
 
 import math
 import re
-from typing import NamedTuple
 
 from torch import nn
 
@@ -16,13 +15,6 @@ EMBEDDING = re.compile(r"(^|[._])(enc|encoder|backbone|projector|projection_head
 
 _BACKBONE = re.compile(r"(^|[._])(enc|encoder|backbone)$")
 _PROJECTOR = re.compile(r"(projector|proj(ection)?_head)$")
-
-
-class Features(NamedTuple):
-    """`observed` follows from the loss. `shown` is what the modules' names suggest, and is measured as well."""
-
-    observed: Place
-    shown: Place
 
 
 def decoder_start(calls: list[Call]) -> int | None:
@@ -130,7 +122,7 @@ def _bottleneck(trials: Trials, calls: list[Call], chosen: list[Call]) -> Place 
     return next((each for each in means if EMBEDDING.search(each.call.module)), means[0] if means else place)
 
 
-def find_features(trials: Trials, calls: list[Call], chosen: list[Call], label_width: int) -> Features:
+def find_features(trials: Trials, calls: list[Call], chosen: list[Call], label_width: int) -> Place:
     """Return the features of the network that `calls` make up, of which the `chosen` ones are measured.
 
     `label_width` is the number of outputs that the probe's labels call for.
@@ -140,10 +132,10 @@ def find_features(trials: Trials, calls: list[Call], chosen: list[Call], label_w
     before_decoder = [call for call in chosen if decoder is not None and call.finished < decoder]
     by_name = before_decoder[-1].output_place if before_decoder else head_input
     if _predicts_label_of_sample(trials.trace):
-        return Features(head_input, by_name)
+        return head_input
     if _reconstructs_input(trials.trace):
-        return Features(_bottleneck(trials, calls, chosen) or by_name, by_name)
+        return _bottleneck(trials, calls, chosen) or by_name
     projector = _projection_head(trials, calls)
     if projector is not None and not _gives_predictions(trials, _weighted(trials, calls)[-1], label_width):
-        return Features(_input_of(trials, projector, calls, chosen) or by_name, by_name)
-    return Features(by_name, by_name)
+        return _input_of(trials, projector, calls, chosen) or by_name
+    return by_name

@@ -1,22 +1,24 @@
 """Following the data flow of a trial pass: each operation hands a `Lineage` from its inputs to its outputs."""
 
 import re
-import threading
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_geom.probing.planning.lineage import UNTRACED, Lineage, merge
 from lightning_geom.probing.planning.trace import Identity, Observations
-from lightning_geom.probing.state.bounds import operation_name
-from lightning_geom.probing.state.tensors import ByStorage, operands, storage_of, view_of, written
+from lightning_geom.runtime.state.bounds import operation_name
+from lightning_geom.runtime.state.tensors import ByStorage, operands, storage_of, view_of, written
 
 # Groups of ATen operations, by name.
 _SHAPE_ONLY = re.compile(r"_like$|^new_")
@@ -48,6 +50,23 @@ class _Storage:
     is_assumed: bool = False
 
 
+class NoGradBlocks(TorchFunctionMode):
+    """While active, it counts the `torch.no_grad()` blocks that this thread is in.
+
+    The gradient mode cannot show them, since it is off anyway. Entering and leaving then make the same call, and only
+    their frames tell them apart.
+    """
+
+    _CHANGES: ClassVar = {torch.no_grad.__enter__.__code__: 1, torch.no_grad.__exit__.__code__: -1}
+    depth = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch._C._set_grad_enabled:
+            callers = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+            self.depth += next((self._CHANGES[code] for code in callers if code in self._CHANGES), 0)
+        return func(*args, **(kwargs or {}))
+
+
 class Flow(TorchDispatchMode):
     """While active, it keeps each tensor's lineage. The trail is lost in NumPy and in `item()`.
 
@@ -76,7 +95,7 @@ class Flow(TorchDispatchMode):
         self._newest: dict[tuple[int, ...], Lineage] = {}  # By a tensor's shape without its last axis.
         # By tensor and not by storage, since `x.detach()` and `x` are the same view of one storage.
         self._modules_without_gradient = WeakIdKeyDictionary()
-        self._no_grad_depth = 0
+        self.no_grad_blocks = NoGradBlocks()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -88,31 +107,9 @@ class Flow(TorchDispatchMode):
         finally:
             self._is_paused = before
 
-    @contextmanager
-    def noticing_no_grad(self) -> Iterator[None]:
-        """Count the user's `torch.no_grad()` blocks. The gradient mode cannot show them, since it is off anyway."""
-        enter, leave = torch.no_grad.__enter__, torch.no_grad.__exit__
-        thread = threading.get_ident()
-
-        def counted(method: Callable[..., Any], change: int) -> Callable[..., Any]:
-            def call(*args: Any) -> Any:
-                if threading.get_ident() == thread:
-                    self._no_grad_depth += change
-                return method(*args)
-
-            return call
-
-        torch.no_grad.__enter__ = counted(enter, 1)  # type: ignore[method-assign]
-        torch.no_grad.__exit__ = counted(leave, -1)  # type: ignore[method-assign]
-        try:
-            yield
-        finally:
-            torch.no_grad.__enter__ = enter  # type: ignore[method-assign]
-            torch.no_grad.__exit__ = leave  # type: ignore[method-assign]
-
     @property
     def stops_gradients(self) -> bool:
-        return self._no_grad_depth > 0 or torch.is_inference_mode_enabled()
+        return self.no_grad_blocks.depth > 0 or torch.is_inference_mode_enabled()
 
     def _storage(self, tensor: Tensor) -> _Storage:
         known = self._storages.get(tensor)

@@ -10,7 +10,7 @@ from lightning_geom.probing.planning.loss_experiments import TokenChange
 from lightning_geom.probing.planning.trace import Comparison
 from lightning_geom.probing.planning.trials import Trials
 from lightning_geom.probing.reading.hooks import Place
-from lightning_geom.probing.samples.batches import sample_axes
+from lightning_geom.runtime.batches import sample_axes
 
 _LEAST_MATCHES = 6
 # A prediction sees its target if it moves by this fraction of what the target's own position does. New

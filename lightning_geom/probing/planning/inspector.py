@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_geom._errors import describe, is_out_of_memory
+from lightning_geom._errors import attempt
 from lightning_geom.probing.planning.comparisons import ComparisonFinder
 from lightning_geom.probing.planning.flow import Flow
 from lightning_geom.probing.planning.lineage import UNTRACED
 from lightning_geom.probing.planning.trace import NOWHERE, Inspection
 from lightning_geom.probing.reading.hooks import CallId
 from lightning_geom.probing.reading.taps import Operation
-from lightning_geom.probing.state.tensors import operands, storage_of
+from lightning_geom.runtime.state.tensors import operands, storage_of
 
 # What a loss over pairs does to its N x N matrix, and a loss that broadcasts by mistake does not.
 _ON_PAIRS = ("_log_softmax", "_softmax", "logsumexp", "min", "amin", "diagonal", "topk", "sort", "triu", "tril")
@@ -151,9 +151,8 @@ class Inspector:
 
     def see(self, name: str, args: tuple[Any, ...], results: list[Tensor]) -> None:
         self._counts[name] += 1
-        try:
+        with attempt(self._note_failure):  # An unusual kind of tensor must not cost the measurement.
             self._inspect(name, args, results, self._counts[name] - 1)
-        except Exception as error:  # An unusual kind of tensor must not cost the measurement.
-            if is_out_of_memory(error):
-                raise
-            self.found.failure = self.found.failure or describe(error).splitlines()[0]
+
+    def _note_failure(self, text: str) -> None:
+        self.found.failure = self.found.failure or text

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lightning_geom.probing.planning.trace import Response, Trace, Value
-from lightning_geom.probing.reading.layout import Layout
-from lightning_geom.probing.samples.batches import assigns_nodes, sample_axes
+from lightning_geom.probing.reading.layer_spec import Layout
+from lightning_geom.runtime.batches import assigns_nodes, sample_axes
 
 # Fractions of the response to one sample that lie in that sample's own entries.
 _CERTAIN = 0.98

@@ -1,4 +1,4 @@
-"""`Lineage`."""
+"""What a tensor of a trial pass was computed from."""
 
 from dataclasses import dataclass, replace
 from functools import reduce

@@ -13,8 +13,8 @@ from lightning_geom.probing.planning.perturbation import summarise
 from lightning_geom.probing.planning.trace import Trace
 from lightning_geom.probing.reading.hooks import CallId, Place, Watcher, activations
 from lightning_geom.probing.reading.taps import Operation, Tap
-from lightning_geom.probing.runtime import Caller
-from lightning_geom.probing.samples.batches import tensors
+from lightning_geom.runtime.batches import tensors
+from lightning_geom.runtime.passes import Caller
 
 # Far enough from 0 to show a squashing function, and near enough that a sigmoid is not 0 in half precision.
 _AMPLITUDE = 8.0

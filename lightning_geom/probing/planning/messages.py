@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from lightning_geom._errors import Note, listed
+from lightning_geom._errors import Note, ProbeError, listed
 from lightning_geom.probing.planning.padding import Padding
 from lightning_geom.probing.planning.selection import Selection
 from lightning_geom.probing.planning.token_plan import plan_tokens
@@ -64,7 +64,7 @@ def token_hint(trials: Trials, layers: Sequence[LayerSpec], features: str) -> st
     """Return a line that suggests `points="tokens"` where that would show more, or else an empty one."""
     try:
         tokens = plan_tokens(trials, layers, features).plan
-    except Exception:  # A suggestion is not worth a measurement.
+    except ProbeError:  # The layers have no tokens.
         return ""
     if tokens.labels is not None:
         return f'{tokens.labels.origin} has a label for each position, which points="tokens" would use'

@@ -11,7 +11,7 @@ from lightning_geom.probing.reading.input_statistics import FIRST_WEIGHTS_PREFIX
 from lightning_geom.probing.reading.layer_spec import LayerSpec
 from lightning_geom.probing.reading.names import has_weights
 from lightning_geom.probing.reading.output import OutputSpec
-from lightning_geom.probing.state.allocation import LIVE_TENSORS
+from lightning_geom.runtime.state.allocation import LIVE_TENSORS
 
 _MIXING_LAYERS = (nn.Linear, nn.modules.conv._ConvNd, nn.RNNBase)
 

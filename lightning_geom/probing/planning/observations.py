@@ -6,19 +6,19 @@ Each function gives the facts of one topic. They are empty if nothing was seen, 
 from collections.abc import Callable
 from functools import partial
 from itertools import zip_longest
+from typing import Any
 
 from torch import nn
 
-from lightning_geom._errors import Note, describe, is_out_of_memory
+from lightning_geom._errors import Note, attempt
 from lightning_geom.probing.planning.future import place_that_sees, shifted_input
 from lightning_geom.probing.planning.output_plan import comparisons, last_module_before, module_name
 from lightning_geom.probing.planning.runner import TrialRunner
 from lightning_geom.probing.planning.trace import Comparison, Trace
 from lightning_geom.probing.planning.trials import Trials
 from lightning_geom.probing.reading.hooks import Place
-from lightning_geom.probing.samples.batches import sample_axes
-
-Facts = dict[str, str]
+from lightning_geom.probing.reading.plan import LossFacts, Observed, Spot
+from lightning_geom.runtime.batches import sample_axes
 
 # Samples are mixed if the others get this fraction of the squared response to one. New attention passes on little.
 _FOREIGN_FRACTION = 1e-5
@@ -56,14 +56,17 @@ def _values_at_entrance(runner: TrialRunner, trials: Trials, comparison: Compari
     return "log-probabilities" if most <= _ROUNDING else "logits"
 
 
-def _loss(runner: TrialRunner, trials: Trials) -> Facts | None:
+def _loss(runner: TrialRunner, trials: Trials) -> LossFacts | None:
     if not (found := comparisons(trials)):
         return None
     layer = last_module_before(trials, found[-1])
     for comparison in trials.trace.inspection.comparisons:
         if _is_broadcast(trials.trace, comparison):
-            shapes = {"output_shape": str(comparison.output_shape), "target_shape": str(comparison.target_shape)}
-            return {"layer": last_module_before(trials, comparison), **shapes}
+            return LossFacts(
+                layer=last_module_before(trials, comparison),
+                output_shape=list(comparison.output_shape),
+                target_shape=list(comparison.target_shape),
+            )
     if found[0].entrance is None:
         return {}
     if (gets := _values_at_entrance(runner, trials, found[0])) is None:
@@ -71,13 +74,13 @@ def _loss(runner: TrialRunner, trials: Trials) -> Facts | None:
     return {"layer": layer, "takes": found[0].takes, "gets": gets}
 
 
-def _future(runner: TrialRunner, trials: Trials) -> Facts | None:
+def _future(runner: TrialRunner, trials: Trials) -> Spot | None:
     found = comparisons(trials)
     if not found or (change := shifted_input(trials, found[-1])) is None:
         return None
     if (place := place_that_sees(trials, change, partial(runner.before_and_after, trials))) is None:
         return {}
-    return {"layer": module_name(trials, place), "position": str(change.position)}
+    return {"layer": module_name(trials, place), "position": change.position}
 
 
 def _is_mixed(trials: Trials, place: Place) -> bool:
@@ -92,7 +95,7 @@ def _is_mixed(trials: Trials, place: Place) -> bool:
     return False
 
 
-def mixing(trials: Trials) -> Facts | None:
+def mixing(trials: Trials) -> Spot | None:
     """Return where the samples get mixed, if the network's output is, and by no operation that is meant to."""
     trace = trials.trace
     counts = [each.count for each in trials.traces]
@@ -114,12 +117,12 @@ def mixing(trials: Trials) -> Facts | None:
     return {"layer": trials.names[first.call] or "the model", "side": first.side}
 
 
-def dropout(trials: Trials) -> Facts:
+def dropout(trials: Trials) -> Spot:
     after = trials.trace.inspection.dropout_after or trials.traces[0].inspection.dropout_after
     return {} if after is None else {"layer": trials.names.get(after, after.module) or "the model"}
 
 
-def _normalised(trials: Trials) -> Facts:
+def _normalised(trials: Trials) -> dict[str, str]:
     """Return, by first module with weights, the normalisation that follows it at once."""
     calls = trials.trace.calls.values()
     norms = {
@@ -129,20 +132,20 @@ def _normalised(trials: Trials) -> Facts:
     return {trials.names[c.id]: norms[c.output.identity] for c in first if c.output and c.output.identity in norms}
 
 
-def _batch_norm(trials: Trials) -> Facts:
+def _batch_norm(trials: Trials) -> Spot:
     names = [
         c.module for c in trials.calls_on_path if isinstance(trials.modules[c.module], nn.modules.batchnorm._BatchNorm)
     ]
     return {"layer": names[0]} if names else {}
 
 
-def observe(runner: TrialRunner, trials: Trials) -> tuple[dict[str, Facts], list[Note]]:
+def observe(runner: TrialRunner, trials: Trials) -> tuple[Observed, list[Note]]:
     """Return the facts by topic, and a warning for each experiment that failed."""
     with_loss = trials
     if trials.caller.is_step and not trials.caller.is_training_step and not comparisons(trials):
         with_loss = runner.training_trials() or trials
-    unowned = {name: str(shape) for name, shape in trials.trace.inspection.unowned.items()}
-    topics: dict[str, Callable[[], Facts | None]] = {
+    unowned = {name: list(shape) for name, shape in trials.trace.inspection.unowned.items()}
+    topics: dict[str, Callable[[], object]] = {
         "loss": partial(_loss, runner, with_loss),
         "future": partial(_future, runner, with_loss),
         "mixing": partial(mixing, trials),
@@ -151,14 +154,10 @@ def observe(runner: TrialRunner, trials: Trials) -> tuple[dict[str, Facts], list
         "normalised": partial(_normalised, trials),
         "batch_norm": partial(_batch_norm, trials),
     }
-    found = {}
-    failure = trials.trace.inspection.failure
+    found: Any = {}
+    failures = list(filter(None, [trials.trace.inspection.failure]))
     for topic, look in topics.items():
-        try:
+        with attempt(failures.append):  # The model may reject the changed values.
             if (facts := look()) is not None:
                 found[topic] = facts
-        except Exception as error:  # The model may reject the changed values.
-            if is_out_of_memory(error):
-                raise
-            failure = describe(error).splitlines()[0]
-    return found, [Note(f"Some checks of the model and its loss could not run ({failure})")] if failure else []
+    return found, [Note(f"Some checks of the model and its loss could not run ({text})") for text in failures[-1:]]

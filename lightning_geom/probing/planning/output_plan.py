@@ -9,8 +9,7 @@ from lightning_geom.probing.planning.features import LINEAR_LAYERS
 from lightning_geom.probing.planning.trace import Comparison, Trace
 from lightning_geom.probing.planning.trials import Trials
 from lightning_geom.probing.reading.hooks import Place
-from lightning_geom.probing.reading.layer_spec import LayerSpec
-from lightning_geom.probing.reading.layout import Layout
+from lightning_geom.probing.reading.layer_spec import LayerSpec, Layout
 from lightning_geom.probing.reading.output import OutputSpec, class_axis
 from lightning_geom.probing.reading.taps import ModuleOutput
 

@@ -16,8 +16,8 @@ from lightning_geom.probing.planning.trace import PACKED_LENGTHS, PADDING_INDEX,
 from lightning_geom.probing.planning.trials import Trials
 from lightning_geom.probing.reading.hooks import CallId, Place
 from lightning_geom.probing.reading.masks import Mask, after_strides
-from lightning_geom.probing.samples.batches import sample_axes, tensors
-from lightning_geom.probing.state.tensors import is_whole
+from lightning_geom.runtime.batches import sample_axes, tensors
+from lightning_geom.runtime.state.tensors import is_whole
 
 _MASK_FN = "`mask_fn`"
 # In order of trust. Other masks come after these.

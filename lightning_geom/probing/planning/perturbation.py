@@ -27,10 +27,10 @@ from lightning_geom.probing.reading.layer_spec import LayerSpec
 from lightning_geom.probing.reading.masks import Mask
 from lightning_geom.probing.reading.points import sample_rows
 from lightning_geom.probing.reading.pooling import as_real
-from lightning_geom.probing.runtime import Caller
-from lightning_geom.probing.samples.batches import assigns_nodes, image_lists, primary, sample_axes, tensors
-from lightning_geom.probing.state.screen import unjournaled
-from lightning_geom.probing.state.tensors import is_whole
+from lightning_geom.runtime.batches import assigns_nodes, image_lists, primary, sample_axes, tensors
+from lightning_geom.runtime.passes import Caller
+from lightning_geom.runtime.state.screen import unjournaled
+from lightning_geom.runtime.state.tensors import is_whole
 
 Summaries = dict[Place, Tensor]
 Edit = Callable[[Place, Tensor], None]

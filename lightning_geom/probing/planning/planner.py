@@ -28,7 +28,7 @@ from lightning_geom.probing.reading.layer_spec import LayerSpec
 from lightning_geom.probing.reading.masks import read_mask_fn
 from lightning_geom.probing.reading.names import OneLayer, Selector, SpreadLayers, input_name, is_input_name
 from lightning_geom.probing.reading.output import OutputSpec
-from lightning_geom.probing.reading.plan import Plan
+from lightning_geom.probing.reading.plan import Observed, Plan
 from lightning_geom.probing.reading.pooling import TOKEN_POOLINGS, Pooling
 
 
@@ -87,17 +87,17 @@ class _Planner:
         longest = max((shape[0] for shape in self.runner.probe.shapes if shape), default=0)
         self._builder = SpecBuilder(self.trials, self._paddings, self.runner.device, longest)
         self._inputs = InputFinder(self.trials)
-        self._named = _module_selectors([*(self.options.layers or ()), self.options.required_layer])
+        self._named = _module_selectors([*(self.options.selectors or ()), self.options.required_layer])
 
     def _places(self, automatic: Selection, with_extra_blocks: bool) -> list[Place]:
         """Return the layers to measure, in execution order."""
         trials, options = self.trials, self.options
         places = []
-        if options.layers is None:
+        if options.selectors is None:
             places += automatic.places + (automatic.extra_blocks if with_extra_blocks else [])
-        elif OneLayer() in options.layers:
+        elif OneLayer() in options.selectors:
             places.append(automatic.features)
-        for selector in options.layers or ():
+        for selector in options.selectors or ():
             if isinstance(selector, SpreadLayers):
                 places += spread_to_features(trials, automatic, selector.count)
         for name in options.pairs or ():
@@ -183,7 +183,7 @@ class _Planner:
             sizes = " and ".join(f"{name} has {widths[name]}" for name in pairs)
             problem = f"partners must have equally many features, but {sizes}. Name the layers after the projections"
         else:
-            return pairs
+            return pairs[0], pairs[1]
         self.notes.append(Note(f"The quantities of `pairs` are left out: {problem}", is_fault=True))
         return None
 
@@ -202,7 +202,7 @@ class _Planner:
         in_decoder = _decoder_sequences(trials, self._paddings)
         automatic = select_layers(trials, in_decoder, runner.probe.label_width)
         places = self._places(automatic, with_extra_blocks)
-        if options.layers is None:
+        if options.selectors is None:
             self.notes += messages.omission_notes(trials, automatic)
         layers = self._specs(places, automatic.features)
         has_mask_fn = options.mask_fn is not None
@@ -221,7 +221,7 @@ class _Planner:
             hint = messages.token_hint(trials, layers, features)
         raw_inputs = network.raw_inputs(trials, layers)
         output = plan_output(trials, layers)
-        observations: dict[str, dict[str, str]] = {}
+        observations: Observed = {}
         if options.looks_for_mistakes:
             observations, failures = observe(runner, trials)
             self.notes += failures
@@ -260,7 +260,7 @@ class _Planner:
             self.notes,
             step_fails=trials.stops_short or has_stand_in,
             loses_order=any(trials.rows(place).is_reordered for place in automatic.unreadable),
-            has_extra_blocks=with_extra_blocks and options.layers is None and bool(automatic.extra_blocks),
+            has_extra_blocks=with_extra_blocks and options.selectors is None and bool(automatic.extra_blocks),
         )
 
 
@@ -269,6 +269,6 @@ def make_plan(runner: TrialRunner, options: ReadingOptions, split: str | None, w
 
     `split` says whether the data are those for training, validation or testing, if that is known.
     """
-    needed = _module_selectors([*(options.layers or ()), options.required_layer, *(options.pairs or ())])
+    needed = _module_selectors([*(options.selectors or ()), options.required_layer, *(options.pairs or ())])
     trials, notes = choose_call(runner, split, options.forward_fn, needed)
     return _Planner(runner, options, trials, notes).plan(with_extra_blocks)

@@ -1,4 +1,4 @@
-"""`TrialRunner`."""
+"""Running the trials: all of planning that calls the model or talks to other ranks."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_geom._errors import ProbeError, describe, is_out_of_memory
+from lightning_geom._errors import ProbeError, attempt, first_line, is_out_of_memory
 from lightning_geom.probing.planning import loss_experiments, perturbation, teachers
 from lightning_geom.probing.planning.activations import stand_ins
 from lightning_geom.probing.planning.convention import forward_callers
@@ -23,11 +23,11 @@ from lightning_geom.probing.reading.masks import MaskFn
 from lightning_geom.probing.reading.names import layer_modules
 from lightning_geom.probing.reading.taps import Operation
 from lightning_geom.probing.reading.tokens import Grid
-from lightning_geom.probing.runtime import TRIAL_SEED, Caller, RunPass, Runtime
-from lightning_geom.probing.samples.batches import Batch, host_copy, map_tensors, select
 from lightning_geom.probing.samples.probe import Probe
-from lightning_geom.probing.state.allocation import AllocationLimit
-from lightning_geom.probing.state.unrestorable import ChangeWatcher, unrestorable_attributes
+from lightning_geom.runtime.batches import Batch, host_copy, map_tensors, select
+from lightning_geom.runtime.passes import TRIAL_SEED, Caller, RunPass, Runtime
+from lightning_geom.runtime.state.allocation import AllocationLimit
+from lightning_geom.runtime.state.unrestorable import ChangeWatcher, unrestorable_attributes
 
 # A row depends on its padding if other padding moves it by this fraction of the spread between samples.
 _NOTICEABLE = 0.05
@@ -107,7 +107,7 @@ class TrialRunner:
             is_tolerable = bool(tracers) and tracers[0].is_between_modules and not is_out_of_memory(error)
             if not all(self._ranks.gather(is_tolerable)):
                 raise
-            failure = describe(error).splitlines()[0]
+            failure = first_line(error)
         return self._ranks.broadcast(tracers[0].trace(failure))
 
     def _responses(
@@ -127,12 +127,9 @@ class TrialRunner:
             reseeded = base
         changed = {}
         for sample in sorted({0, batch.count // 2, batch.count - 1}):
-            try:
-                with self._ranks.together():
-                    changed[sample] = run(batch, partial(with_change, sample), TRIAL_SEED)
-            except Exception as error:  # The model may reject the changed sample, which only leaves less evidence.
-                if is_out_of_memory(error):
-                    raise
+            # The model may reject the changed sample, which only leaves less evidence.
+            with attempt(), self._ranks.together():
+                changed[sample] = run(batch, partial(with_change, sample), TRIAL_SEED)
         responses = self._ranks.broadcast(perturbation.compare(trace, base, reseeded, changed))
         if any(response.is_random for response in responses.values()):
             repeated = perturbation.compare(trace, base, run(batch, summarise, TRIAL_SEED), {})
@@ -146,7 +143,7 @@ class TrialRunner:
         training = [caller for caller in self.steps("train") if caller.is_training_step]
         if not training or not self._ranks.broadcast(bool(teachers.twins(self.modules))):
             return set()
-        with suppress(Exception):  # Training may need other batches than the probe has.
+        with attempt():  # Training may need other batches than the probe has.
             with self._passes(training[0]) as run:
                 trace = self._trace(run, training[0], self.probe.trials[0], False, self.modules)
             idle = (
@@ -220,7 +217,8 @@ class TrialRunner:
         training = [caller for caller in self.steps("train") if caller.is_training_step]
         if not training or any(self._ranks.gather(bool(unrestorable_attributes(self.modules)))):
             return None
-        with suppress(Exception):  # Training may need other batches than the probe has.
+        # Training may need other batches than the probe has, or more memory. Its loss is then not checked.
+        with suppress(Exception):
             return self.observe(training[0], runs_to_the_end=False)
         return None
 

@@ -164,9 +164,9 @@ def select_layers(trials: Trials, unwanted: Collection[Place], label_width: int)
 
     places: list[Place] = []
     if in_body := _candidates(body, modules):
-        shown = find_features(trials, body, in_body, label_width).shown
-        ordered = sorted({*(call.output_place for call in in_body), shown}, key=trials.trace.time_of)
-        places = _spread_evenly(ordered, MAX_LAYERS, keep=shown)
+        of_body = find_features(trials, body, in_body, label_width)
+        ordered = sorted({*(call.output_place for call in in_body), of_body}, key=trials.trace.time_of)
+        places = _spread_evenly(ordered, MAX_LAYERS, keep=of_body)
     everywhere = _candidates(readable, modules) or readable[-1:]
     cells = _cells_and_graph_layers(readable, modules)
     others = [call.output_place for call in readable if call in cells or (call in everywhere and call not in body)]
@@ -174,12 +174,12 @@ def select_layers(trials: Trials, unwanted: Collection[Place], label_width: int)
 
     main = [call for call in readable if call.top not in path.towers]
     features = find_features(trials, main, [call for call in everywhere if call in main] or everywhere, label_width)
-    places = sorted({*places, *features}, key=trials.trace.time_of)
+    places = sorted({*places, features}, key=trials.trace.time_of)
     considered = _candidates(calls, modules)
     return Selection(
         places=places,
         extra_blocks=[place for place in _blocks(everywhere, modules) if place not in places],
-        features=features.observed,
+        features=features,
         unreadable=[call.output_place for call in considered if call not in layouts],
         considered=len(considered),
     )

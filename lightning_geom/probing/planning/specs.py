@@ -10,8 +10,7 @@ from lightning_geom.probing.planning.padding import Padding
 from lightning_geom.probing.planning.trace import PACKED_LENGTHS
 from lightning_geom.probing.planning.trials import Trials
 from lightning_geom.probing.reading.hooks import Place
-from lightning_geom.probing.reading.layer_spec import LayerSpec
-from lightning_geom.probing.reading.layout import Layout
+from lightning_geom.probing.reading.layer_spec import LayerSpec, Layout
 from lightning_geom.probing.reading.pooling import Pooling, pool, pooled_as
 
 _MOST_COLOURS = 4  # Of an image that comes with its channels last.

@@ -11,8 +11,8 @@ from lightning_geom.probing.planning.grids import arranged_shapes
 from lightning_geom.probing.planning.trials import Trials
 from lightning_geom.probing.reading.layer_spec import LayerSpec
 from lightning_geom.probing.reading.tokens import Grid, TokenLabels, labels_by_position
-from lightning_geom.probing.samples.batches import is_mask_name
 from lightning_geom.probing.samples.labels import IGNORED
+from lightning_geom.runtime.batches import is_mask_name
 
 _VOID = 255  # What segmentation data sets give unlabelled pixels.
 

@@ -39,10 +39,10 @@ from lightning_geom.probing.reading.hooks import (
     unpack,
 )
 from lightning_geom.probing.reading.names import has_weights
-from lightning_geom.probing.runtime import Caller
-from lightning_geom.probing.samples.batches import fields, keyed_tensors, label_fields, main_field, primary, tensors
-from lightning_geom.probing.state.allocation import AllocationLimit
-from lightning_geom.probing.state.tensors import operands
+from lightning_geom.runtime.batches import fields, keyed_tensors, label_fields, main_field, primary, tensors
+from lightning_geom.runtime.passes import Caller
+from lightning_geom.runtime.state.allocation import AllocationLimit
+from lightning_geom.runtime.state.tensors import operands
 
 # The tensor methods by which values leave torch, and may go on to anywhere.
 _EXPORTS = ("numpy", "tolist", "__array__")
@@ -358,7 +358,7 @@ class Tracer(Watcher):
         """Run the caller on `batch`. Call inside `Runtime.passes`."""
         self._tag_fields(batch)
         try:
-            with self._flow.noticing_no_grad(), self._flow:
+            with self._flow.no_grad_blocks, self._flow:
                 self.watch(lambda: self._caller.run(batch))
         finally:
             for name, module in self.modules.items():

@@ -1,4 +1,4 @@
-"""`Trials`."""
+"""The outcome of the trial passes, from which the rest of planning decides."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -12,10 +12,10 @@ from lightning_geom.probing.planning.path import NetworkPath, find_path
 from lightning_geom.probing.planning.teachers import is_frozen, is_within
 from lightning_geom.probing.planning.trace import Call, Response, Trace, Value
 from lightning_geom.probing.reading.hooks import CallId, Place
-from lightning_geom.probing.reading.layout import Layout
+from lightning_geom.probing.reading.layer_spec import Layout
 from lightning_geom.probing.reading.names import OneLayer, Selector, SpreadLayers, call_name, matches
-from lightning_geom.probing.runtime import Caller
-from lightning_geom.probing.samples.batches import Batch
+from lightning_geom.runtime.batches import Batch
+from lightning_geom.runtime.passes import Caller
 
 
 @dataclass(frozen=True, eq=False)

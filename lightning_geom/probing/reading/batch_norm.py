@@ -17,8 +17,8 @@ from torch.nn.parameter import is_lazy
 from lightning_geom.functional._arithmetic import read_numbers, seeded
 from lightning_geom.probing.reading.names import layer_modules
 from lightning_geom.probing.reading.plan import Plan
-from lightning_geom.probing.runtime import Runtime
 from lightning_geom.probing.samples.probe import Probe
+from lightning_geom.runtime.passes import Runtime
 
 Statistics = dict[str, tuple[Tensor, Tensor]]  # By module: the mean and the variance.
 

@@ -22,8 +22,8 @@ from lightning_geom.probing.reading.layer_spec import LayerSpec
 from lightning_geom.probing.reading.masks import Mask, MaskFn, read_mask_fn
 from lightning_geom.probing.reading.output import OutputReader
 from lightning_geom.probing.reading.taps import Tap
-from lightning_geom.probing.runtime import Caller
-from lightning_geom.probing.samples.batches import tensors
+from lightning_geom.runtime.batches import tensors
+from lightning_geom.runtime.passes import Caller
 
 Receiver = Callable[[LayerSpec, Tensor, Tensor | None], None]
 

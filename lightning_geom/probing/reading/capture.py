@@ -21,11 +21,11 @@ from lightning_geom.probing.reading.pooling import as_real
 from lightning_geom.probing.reading.rows import Destinations, RowStore
 from lightning_geom.probing.reading.sketch import Sketch
 from lightning_geom.probing.reading.tokens import Candidates, candidates_per_sample
-from lightning_geom.probing.runtime import Runtime
-from lightning_geom.probing.samples.batches import Batch
 from lightning_geom.probing.samples.labels import Columns, LabelFn, read_columns
 from lightning_geom.probing.samples.probe import Probe
-from lightning_geom.probing.state.screen import unjournaled
+from lightning_geom.runtime.batches import Batch
+from lightning_geom.runtime.passes import Runtime
+from lightning_geom.runtime.state.screen import unjournaled
 
 T = TypeVar("T")
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from lightning_geom.probing.reading.functions import FunctionalActivation, FunctionCall, FunctionWatcher
-from lightning_geom.probing.samples.batches import fields, is_mask_name
-from lightning_geom.probing.state.guard import overridden
+from lightning_geom.runtime.batches import fields, is_mask_name
+from lightning_geom.runtime.state.guard import overridden
 
 Activation = Tensor | PackedSequence
 

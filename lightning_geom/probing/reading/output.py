@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_geom.probing.reading.taps import ModuleOutput, Operation
-from lightning_geom.probing.state.tensors import operands, unexpanded
+from lightning_geom.runtime.state.tensors import operands, unexpanded
 
 # Of an output that no loss compares with labels, this many entries of each sample are kept.
 KEPT_COLUMNS = 512

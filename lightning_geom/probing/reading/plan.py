@@ -1,8 +1,8 @@
-"""`Plan`."""
+"""What planning has decided: all that a measurement needs to read a model."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 from torch import Tensor, nn
 
@@ -11,9 +11,50 @@ from lightning_geom.probing.reading.layer_spec import LayerSpec
 from lightning_geom.probing.reading.masks import MaskFn
 from lightning_geom.probing.reading.output import OutputReader, OutputSpec
 from lightning_geom.probing.reading.tokens import TokenPlan
-from lightning_geom.probing.runtime import Caller
-from lightning_geom.probing.samples.batches import map_tensors
 from lightning_geom.probing.samples.labels import LabelUse
+from lightning_geom.runtime.batches import map_tensors
+from lightning_geom.runtime.passes import Caller
+
+
+class Spot(TypedDict, total=False):
+    """Where something was seen: at the "input" or "output" `side` of a `layer`, or at a `position` of a sequence."""
+
+    layer: str
+    side: str
+    position: int
+
+
+class LossFacts(TypedDict, total=False):
+    """The kinds of value that a loss `takes` and `gets` from a `layer`, or else the two shapes that it broadcasts."""
+
+    layer: str
+    takes: str
+    gets: str
+    output_shape: list[int]
+    target_shape: list[int]
+
+
+class Observed(TypedDict, total=False):
+    """What the trials showed of a model. A topic is empty if nothing was seen, and absent if it was not looked at.
+
+    Attributes:
+        future: Where an output depends on a later position.
+        mixing: Where samples get mixed.
+        dropout: After which layer dropout is applied in evaluation mode.
+        unowned: The shapes of the weights that the model uses and does not register.
+        normalised: By first module with weights, the normalisation that follows it at once.
+        batch_norm: The first BatchNorm.
+        output: What gives the predictions.
+    """
+
+    loss: LossFacts
+    future: Spot
+    mixing: Spot
+    dropout: Spot
+    unowned: dict[str, list[int]]
+    normalised: dict[str, str]
+    batch_norm: Spot
+    output: Spot
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +90,7 @@ class Plan:
     pairs: tuple[str, str] | None
     tokens: TokenPlan | None
     output: OutputSpec | str
-    observations: Mapping[str, Mapping[str, str]]
+    observations: Observed
     raw_inputs: tuple[str, ...]
     first_weight_inputs: tuple[LayerSpec, ...]
     batch_norms: Mapping[str, int]

@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from lightning_geom.probing.ranks.group import Ranks
 from lightning_geom.probing.reading.layer_spec import LayerSpec
 from lightning_geom.probing.reading.sketch import Sketch
+from lightning_geom.runtime.ranks.group import Ranks
 
 Destinations = Mapping[str, Collection[int]]  # By layer, the ranks that need its rows.
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from lightning_geom.probing.reading.hooks import CallId, StopPass, activations
-from lightning_geom.probing.state.bounds import operation_name
-from lightning_geom.probing.state.journal import listening
+from lightning_geom.runtime.state.bounds import operation_name
+from lightning_geom.runtime.state.journal import listening
 
 
 class Operation(NamedTuple):

@@ -11,8 +11,8 @@ from torch import Tensor
 from lightning_geom._errors import ProbeError
 from lightning_geom.functional._arithmetic import seeded
 from lightning_geom.probing.reading.layer_spec import LayerSpec
-from lightning_geom.probing.samples.batches import tensors
 from lightning_geom.probing.samples.labels import LabelFn
+from lightning_geom.runtime.batches import tensors
 
 Shape = tuple[int, ...]
 

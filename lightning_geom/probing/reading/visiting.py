@@ -8,16 +8,16 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from lightning_geom._errors import describe, is_out_of_memory
+from lightning_geom._errors import attempt, is_out_of_memory
 from lightning_geom.probing.reading.capture import gather_in_order, own_batches
 from lightning_geom.probing.reading.layer_spec import LayerSpec
 from lightning_geom.probing.reading.names import layer_modules
 from lightning_geom.probing.reading.output import OutputReader, Predictions
 from lightning_geom.probing.reading.plan import Plan
-from lightning_geom.probing.runtime import RunPass, Runtime
-from lightning_geom.probing.samples.batches import Batch
 from lightning_geom.probing.samples.labels import Columns, LabelFn, read_columns
 from lightning_geom.probing.samples.probe import Probe
+from lightning_geom.runtime.batches import Batch
+from lightning_geom.runtime.passes import RunPass, Runtime
 
 
 class Visitor(Protocol):
@@ -78,12 +78,10 @@ class Visit:
 
     def _run_one_by_one(self, run: RunPass, batch: Batch, samples: range, error: Exception) -> None:
         """Find the samples that the model fails on. If that is all of them, the fault is not the samples'."""
-        failures = {}
+        failures: dict[int, str] = {}
         for row, sample in enumerate(samples):
-            try:
+            with attempt(partial(failures.__setitem__, sample)):
                 run(batch.sample(row), partial(self._read, range(sample, sample + 1), True, False), self.seed, sample)
-            except Exception as own_error:
-                failures[sample] = describe(own_error).splitlines()[0]
         if len(failures) == len(samples) > 1:
             raise error
         self.failures |= failures

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.utils.data import DataLoader, Subset
 
-from lightning_geom.probing.samples.batches import LABEL_NAMES
+from lightning_geom.runtime.batches import LABEL_NAMES
 
 ClassNames = Sequence[str] | Mapping[Any, str] | None
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_geom._errors import Note, ProbeError, counted
 from lightning_geom.functional._labels import class_labels, float_targets, numeric_targets
-from lightning_geom.probing.samples.batches import label_fields, tensors
+from lightning_geom.runtime.batches import label_fields, tensors
 
 LabelFn = Callable[[Any], Any]
 Columns = dict[Any, list[Any] | Tensor]  # By candidate: classes as a list, or N x K numbers.

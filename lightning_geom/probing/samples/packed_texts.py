@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from lightning_geom._errors import ProbeError, listed
+from lightning_geom.probing.samples.labels import IGNORED
 
 Text = dict[str, Tensor]
 
-_IGNORED = -100
 # What flash attention and state-space kernels are told of the packing.
 _OF_THE_PACKING = re.compile(r"cu_seq|max_(length|seqlen)|seq_(idx|lens|lengths)")
 
@@ -46,7 +46,7 @@ def count_texts(batch: Any) -> int | None:
 def _is_filler(text: Text) -> bool:
     """Return whether a text is only the padding that brings a row to its length."""
     ids, labels = text.get("input_ids"), text.get("labels")
-    has_target = labels is not None and (labels.ndim == 0 or bool((labels != _IGNORED).any()))
+    has_target = labels is not None and (labels.ndim == 0 or bool((labels != IGNORED).any()))
     return ids is not None and bool((ids == ids[0]).all()) and not has_target
 
 
@@ -75,7 +75,7 @@ def padded_batch(texts: list[Text]) -> dict[str, Tensor]:
     batch = {}
     for name, first in texts[0].items():
         parts = [text[name] for text in texts]
-        filler = _IGNORED if "labels" in name else 0
+        filler = IGNORED if "labels" in name else 0
         batch[name] = pad_sequence(parts, batch_first=True, padding_value=filler) if first.ndim else torch.stack(parts)
     masks = [torch.ones_like(text["position_ids"]) for text in texts]
     return batch | {"attention_mask": pad_sequence(masks, batch_first=True)}

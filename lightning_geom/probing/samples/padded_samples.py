@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from lightning_geom.probing.samples.batches import Batch, sample_axes, tensors
+from lightning_geom.runtime.batches import Batch, sample_axes, tensors
 
 
 def _end_runs(sequences: Tensor) -> Tensor:

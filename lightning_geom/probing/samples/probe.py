@@ -12,18 +12,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lightning_geom._errors import ProbeError
+from lightning_geom._errors import ProbeError, attempt
 from lightning_geom.functional._arithmetic import seeded
-from lightning_geom.probing.ranks.group import Ranks
-from lightning_geom.probing.samples.batches import (
-    Batch,
-    count_samples,
-    image_lists,
-    label_fields,
-    main_field,
-    primary,
-    tensors,
-)
 from lightning_geom.probing.samples.class_names import listed_names
 from lightning_geom.probing.samples.labels import LabelFn, choose_labels, read_columns
 from lightning_geom.probing.samples.order import shuffled
@@ -31,6 +21,8 @@ from lightning_geom.probing.samples.packed_texts import Text, count_texts, padde
 from lightning_geom.probing.samples.padded_samples import more_padded_sample
 from lightning_geom.probing.samples.samplers import index_key
 from lightning_geom.probing.samples.sources import Source, is_iterable_only, open_source, read_iterable, split_evenly
+from lightning_geom.runtime.batches import Batch, count_samples, image_lists, label_fields, main_field, primary, tensors
+from lightning_geom.runtime.ranks.group import Ranks
 
 # Batches of about equal size, of exactly the loader's size, or of one sample. Some models accept only the loader's own
 # batch size, and some sort a batch unless it holds a single sample.
@@ -295,11 +287,9 @@ def _padded_trial(source: Source, groups: list[list[Any]], batches: list[Batch],
 
 
 def _labels_of(batches: Iterable[Batch], label_fn: LabelFn | None) -> list[Any] | None:
-    try:
+    with attempt():  # `label_fn` is written for batches after the transfer hooks. The measurement reports real errors.
         return choose_labels([read_columns(batch.load(), batch.count, label_fn) for batch in batches]).column
-    except Exception:
-        # `label_fn` is written for batches after the transfer hooks. The measurement reports real errors.
-        return None
+    return None
 
 
 def _read_labels(source: Source, order: Iterator[int], draw: Draw) -> Iterator[tuple[int, Any]]:

@@ -15,13 +15,13 @@ from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 from tqdm.auto import tqdm
 
-from lightning_geom._errors import ProbeError, describe
+from lightning_geom._errors import ProbeError, first_line
 from lightning_geom.functional._labels import class_labels
-from lightning_geom.probing.samples.batches import Batch, count_collated, count_samples, host_copy, primary, tensors
 from lightning_geom.probing.samples.samplers import index_key, sampled_indices
-from lightning_geom.probing.state.journal import Journal
-from lightning_geom.probing.state.randomness import kept_randomness, reseed
-from lightning_geom.probing.state.saved import SavedState
+from lightning_geom.runtime.batches import Batch, count_collated, count_samples, host_copy, primary, tensors
+from lightning_geom.runtime.state.journal import Journal
+from lightning_geom.runtime.state.randomness import kept_randomness, reseed
+from lightning_geom.runtime.state.saved import SavedState
 
 DEFAULT_BATCH_SIZE = 64
 _MAX_BATCH_SIZE = 256
@@ -99,7 +99,7 @@ class _Fetch(Dataset[Batch]):
         try:
             self.collate(self._items(indices))
         except Exception as error:
-            return describe(error).splitlines()[0]
+            return first_line(error)
         return None
 
     def mismatch(self, pair: Sequence[Any]) -> str | None:

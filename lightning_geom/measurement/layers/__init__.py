@@ -1,0 +1,1 @@
+"""Computing the quantities of all layers from their rows, and building a snapshot of them."""

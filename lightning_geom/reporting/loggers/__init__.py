@@ -1,0 +1,1 @@
+"""What each kind of logger gets, and under which keys."""

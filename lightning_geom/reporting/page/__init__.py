@@ -1,0 +1,1 @@
+"""The self-contained HTML report, with its template, style and scripts."""

@@ -1,0 +1,176 @@
+"""Build the JSON data that the report's scripts read."""
+
+import base64
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_geom.measurement.readings import AT_THEIR_LARGEST, SCORES, inputs, overview
+from lightning_geom.measurement.snapshot import Snapshot
+from lightning_geom.reporting.names import short_names
+from lightning_geom.reporting.page.explanations import explain
+from lightning_geom.reporting.page.noise import ACCURACIES, chance_level, standard_error
+from lightning_geom.reporting.tables import (
+    axis_label,
+    density_curve,
+    layers_of,
+    shown_quantities,
+    stages,
+)
+from lightning_geom.storage.encoding import encode_maps
+from lightning_geom.storage.run import Run
+from lightning_geom.theory import relu_angle
+
+# Long runs are subsampled to about this many values, which keeps the page well under 10 MB.
+_MAX_MAIN_VALUES = 560_000
+_MAX_OTHER_VALUES = 200_000
+_MAX_OVERVIEW_POINTS = 400
+
+
+def _encode_floats(values: Any) -> str:
+    """Encode an array as little-endian float32 in base64, for `decodeFloats` in shared.js."""
+    with np.errstate(over="ignore"):
+        return base64.b64encode(np.asarray(values, dtype="<f4").tobytes()).decode()
+
+
+def _score_key(score: str) -> str:
+    """Return the name of the model's own score on the page. A user's quantity may be called "accuracy" too."""
+    return f"the model's {score}"
+
+
+def _strided_history(run: Run, stride: int) -> list[Snapshot]:
+    """Return every `stride`-th snapshot, and the last. `quantityTable` in selection.js finds the same steps."""
+    count = len(run.history)
+    indices = sorted({*range(0, count, stride), count - 1})
+    return [run.history[index] for index in indices]
+
+
+def _measured_quantities(run: Run) -> list[str]:
+    """Return the quantities of the run's last and first snapshot."""
+    snapshots = (run.history[-1], run.history[0])
+    return list(dict.fromkeys(name for snapshot in snapshots for row in snapshot.scalars.values() for name in row))
+
+
+def _values(snapshots: list[Snapshot], layers: list[str], quantity: str) -> list[float]:
+    """Return the flat `(snapshots, layers)` array of one quantity, with NaN where it was not measured."""
+    rows = [snapshot.scalars.get(layer) for snapshot in snapshots for layer in layers]
+    return [math.nan if row is None else row.get(quantity, math.nan) for row in rows]
+
+
+def _table_data(quantity: str, values: list[float], random: list[float], stride: int, last: Snapshot) -> dict[str, Any]:
+    """Return what `quantityTable` in selection.js decodes."""
+    errors = [standard_error(quantity, value, last.samples) for value in values] if quantity in ACCURACIES else None
+    chance = chance_level(quantity, last)
+    return {
+        "stride": stride,
+        "values": _encode_floats(values),
+        "errors": errors and _encode_floats(errors),
+        "random": _encode_floats(random) if random else None,
+        "chance": None if math.isnan(chance) else chance,
+    }
+
+
+def _encode_histogram(counts: Any, edges: Any) -> str:
+    """Encode a histogram's density curve as its first x, the spacing of x, and the densities."""
+    x, density = density_curve(counts, edges)
+    return _encode_floats([x[0], x[1] - x[0], *density])
+
+
+def _stage_data(snapshot: Snapshot) -> dict[str, Any]:
+    """Return a snapshot's histograms, angles and maps."""
+    histograms = {
+        layer: {quantity: _encode_histogram(*histogram) for quantity, histogram in by_quantity.items()}
+        for layer, by_quantity in snapshot.histograms.items()
+    }
+    return {
+        "step": snapshot.step,
+        "histograms": histograms,
+        "angles": {layer: _encode_floats(rows.T) for layer, rows in snapshot.angle_maps.items()},
+        "map": encode_maps(snapshot) if snapshot.maps else None,
+    }
+
+
+def _overview_data(run: Run) -> dict[str, Any]:
+    """Return the steps and the curves of the run's overview."""
+    snapshots = _strided_history(run, stride=math.ceil(len(run.history) / _MAX_OVERVIEW_POINTS))
+    rows = [overview(snapshot) for snapshot in snapshots]
+    curves = {quantity: _encode_floats([row.get(quantity, math.nan) for row in rows]) for quantity in rows[-1]}
+    errors = {
+        name: _encode_floats(
+            [standard_error(name, row.get(name, math.nan), s.samples) for row, s in zip(rows, snapshots, strict=True)]
+        )
+        for name in curves.keys() & ACCURACIES.keys()
+    }
+    return {"steps": [snapshot.step for snapshot in snapshots], "curves": curves, "errors": errors}
+
+
+def _run_data(run: Run, strides: dict[str, int]) -> dict[str, Any]:
+    """Return all that the page shows of one run, with each quantity subsampled by its stride."""
+    layers = layers_of([run])
+    last = run.history[-1]
+    baseline = [] if run.baseline is None else [run.baseline]
+    quantities = {}
+    for name in _measured_quantities(run):
+        values = _values(_strided_history(run, strides[name]), layers, name)
+        quantities[name] = _table_data(name, values, _values(baseline, layers, name), strides[name], last)
+    for name in last.output.keys() & SCORES:
+        values = [snapshot.output.get(name, math.nan) for snapshot in run.history]
+        quantities[_score_key(name)] = _table_data(name, values, [], 1, last)
+    return {
+        "name": run.name,
+        "steps": [snapshot.step for snapshot in run.history],
+        "layers": layers,
+        "inner": last.inner,
+        "inputs": inputs(last),
+        "pooled": last.pooled,
+        "features": last.features_layer,
+        "relus": last.relu_depths,
+        "quantities": quantities,
+        "overview": _overview_data(run),
+        "stages": {stage: _stage_data(snapshot) for stage, snapshot in stages(run).items()},
+    }
+
+
+def _strides(runs: list[Run], quantities: list[str], max_values: int) -> dict[str, int]:
+    """Return the stride over steps, by quantity, at which all `quantities` together have about `max_values` values."""
+    values_per_quantity = sum(len(run.history) * len(layers_of([run])) for run in runs)
+    stride = max(1, math.ceil(values_per_quantity * len(quantities) / max_values))
+    return dict.fromkeys(quantities, stride)
+
+
+def _theory_curves(runs: list[Run]) -> dict[int, str]:
+    """Return the theory's angle curve for one ReLU, and for each greater ReLU depth that the runs have."""
+    depths = {1} | {depth for run in runs for depth in run.history[-1].relu_depths.values() if depth > 1}
+    angles = torch.linspace(0, math.pi, 61, dtype=torch.float64, device="cpu")
+    return {depth: _encode_floats(relu_angle(angles, depth)) for depth in depths}
+
+
+def page_data(runs: list[Run], layer: str | None) -> dict[str, Any]:
+    """Build the object that the report's scripts know as `data`.
+
+    Args:
+        runs: The runs to plot, each with at least one measurement.
+        layer: The layer that is selected when the page opens, or `None` for each run's `features_layer`.
+
+    Returns:
+        A dictionary that can be written as JSON.
+    """
+    main = shown_quantities(runs)
+    others = sorted({name for run in runs for name in _measured_quantities(run)} - set(main))
+    strides = _strides(runs, main, _MAX_MAIN_VALUES) | _strides(runs, others, _MAX_OTHER_VALUES)
+    scores = {name: _score_key(name) for name in SCORES if any(name in run.history[-1].output for run in runs)}
+    return {
+        "runs": [_run_data(run, strides) for run in runs],
+        "layer": layer,
+        "layers": list(short_names(layers_of(runs)).items()),
+        "main": main,
+        "others": others,
+        "scores": scores,
+        "atTheirLargest": AT_THEIR_LARGEST,
+        "labels": {name: axis_label(name) for name in strides} | {key: key for key in scores.values()},
+        "explanations": {name: explain(name)._asdict() for name in strides}
+        | {key: explain(name)._asdict() for name, key in scores.items()},
+        "theory": _theory_curves(runs),
+    }

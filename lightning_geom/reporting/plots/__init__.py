@@ -1,0 +1,1 @@
+"""The still figures for loggers, notebooks and papers."""

@@ -1,0 +1,1 @@
+"""Running a model, on one rank or on several, and leaving it as it was."""

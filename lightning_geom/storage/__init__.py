@@ -1,0 +1,1 @@
+"""Stored runs and checkpoint state. `migrations.py` alone knows of earlier releases."""

@@ -1,0 +1,221 @@
+"""Each rule on hand-made records, beside their look-alike, and how the review turns symptoms into findings."""
+
+import math
+from copy import deepcopy
+
+import pytest
+
+from lightning_geom import Snapshot
+from lightning_geom.findings.finding import RULES, Evidence
+from lightning_geom.findings.review import PASSED, Review
+
+MOMENTS = {"mean": 0.0, "std": 1.0, "bulk": 1.0, "largest": 4.0}
+LAYER = {
+    "rms": 1.0,
+    "mean_width": 4.0,
+    "mean_width_normalized": 4.0,
+    "dead_units": 0.1,
+    "mean_cosine": 0.5,
+    "participation_ratio": 8.0,
+    "knn_accuracy": 0.8,
+    "linear_accuracy": 0.85,
+}
+PREDICTIONS = {"rows": 1000, "classes": 10, "balanced_accuracy": 0.85, "has_probe_labels": 1, "has_positions": 0}
+ORDER = {"batch_size": 32, "classes": 10, "runs": 900, "is_sorted": 0, "step_ratio": 1}
+OVERLAP = {"held_out": 1000, "copies": 0, "repeats": 0, "distance_ratio": 1}
+NEIGHBOURS = {"own_accuracy": 0.8, "held_out_accuracy": 0.8, "renumbered_accuracy": 0.8}
+
+
+def snapshot(step, split="validation", samples=1000):
+    """A sound classifier of ten classes, with the layers `first` and `last`."""
+    return Snapshot(
+        step=step,
+        progress=step / 1000,
+        samples=samples,
+        split=split,
+        chance=0.1,
+        features_layer="last",
+        scalars={name: dict(LAYER) for name in ("input", "first", "last")},
+        inputs={"input": dict(MOMENTS)},
+        entrances={"fc": dict(MOMENTS)},
+        moved=3 * bool(step),
+        weights={"fc": {"norm": 1.0, "change": step / 2000}},
+        output={"accuracy": 0.85, "trivial_accuracy": 0.1},
+        predictions=dict(PREDICTIONS),
+        observations={"loss": {}, "mixing": {}, "future": {}, "dropout": {}, "unowned": {}},
+    )
+
+
+def sound_run():
+    history, training = [snapshot(step) for step in (0, 500, 1000)], snapshot(30, "train", 1024)
+    training.batches = ORDER | OVERLAP | NEIGHBOURS
+    probes = {"train": [snapshot(each.step, "train") for each in history], "old task": deepcopy(history)}
+    return Evidence(1000, history, probes, training)
+
+
+def layer(name, **values):
+    return lambda run: [each.scalars[name].update(values) for each in run.history[1:]]
+
+
+def observed(**topics):
+    return lambda run: run.now.observations.update(topics)
+
+
+def batches(**facts):
+    return lambda run: run.training.batches.update(facts)
+
+
+def probe(name, knn_accuracy):
+    return lambda run: run.probes[name][-1].scalars["last"].update(knn_accuracy=knn_accuracy)
+
+
+def still(*steps):
+    return lambda run: [each.still.append("fc") for each in run.history if each.step in steps]
+
+
+def accuracy(value):
+    def change(run):
+        run.now.output["accuracy"] = run.now.predictions["balanced_accuracy"] = value
+
+    return change
+
+
+def regression(target_size):
+    def change(run):
+        for each in run.history:
+            each.output = {"r2": 0.0}
+            each.predictions = {"rows": 1000, "has_probe_labels": 0, "output_size": 1, "target_size": target_size}
+
+    return change
+
+
+def both(*changes):
+    return lambda run: [change(run) for change in changes]
+
+
+def entrance(std):
+    return lambda run: run.start.entrances["fc"].update(std=std, largest=4 * std)
+
+
+def validation_input(**moments):
+    return lambda run: run.start.inputs["input"].update(moments)
+
+
+def training_neighbours(value):
+    return lambda run: run.training.scalars["input"].update(knn_accuracy=value)
+
+
+def held_out_neighbours(value):
+    return lambda run: run.start.scalars["input"].update(knn_accuracy=value)
+
+
+# By kind: what makes the fault, what makes its healthy look-alike, the first layer, and words of the message.
+CASES = {
+    "non_finite": (layer("last", rms=math.nan), layer("last", knn_accuracy=math.nan), "last", "1 measured layer"),
+    "scale": (layer("first", mean_width=4e5), layer("first", mean_width=400), "first", "1e+05 times"),
+    "dead_units": (layer("first", dead_units=0.9), layer("first", dead_units=0.7), "first", "90% of the units"),
+    "collapse": (
+        layer("last", mean_cosine=0.9999, knn_accuracy=0.2),
+        layer("last", mean_cosine=0.9999, knn_accuracy=0.95),
+        "last",
+        "0.9999",
+    ),
+    "not_learning": (still(0, 500, 1000), still(1000), "fc", "unlike those of 3 other layers"),
+    "input_scale": (
+        entrance(70),
+        both(entrance(30), lambda run: run.start.observations.update(normalised={"fc": "bn"})),
+        "fc",
+        "deviation 70",
+    ),
+    "data_mismatch": (validation_input(std=3, bulk=3), validation_input(std=3), "input", "inputs 0 and 3"),
+    "labels_uninformative": (
+        training_neighbours(0.1),
+        both(training_neighbours(0.1), held_out_neighbours(0.11)),
+        "input",
+        "1024 training samples",
+    ),
+    "unshuffled": (batches(runs=2, classes=2), batches(runs=2, classes=2, step_ratio=0.1), "input", "in 2 blocks"),
+    "leak": (batches(copies=100), batches(copies=100, repeats=0.1), "input", "100 of 1000"),
+    "label_mismatch": (
+        batches(held_out_accuracy=0.05),
+        batches(held_out_accuracy=0.05, distance_ratio=2),
+        "input",
+        "in 5% of cases, and in 80%",
+    ),
+    "overfitting": (
+        both(probe("train", 1), layer("last", knn_accuracy=0.7)),
+        both(probe("train", 1), layer("last", knn_accuracy=0.95)),
+        "last",
+        "knn_accuracy 0.70",
+    ),
+    "forgetting": (probe("old task", 0.4), probe("old task", 0.75), "last", "'old task'"),
+    "poor_predictions": (accuracy(0.1), accuracy(0.75), "last", "a constant guess gets 0.1"),
+    "target_scale": (regression(1e5), regression(10), "last", "size of 1e+05"),
+    "wrong_loss_input": (
+        observed(loss={"layer": "last", "output_shape": [3, 1], "target_shape": [3]}),
+        observed(loss={"layer": "last", "takes": "logits", "gets": "log-probabilities"}),
+        "last",
+        "shape (3, 1) against targets of shape (3,)",
+    ),
+    "mixed_samples": (observed(mixing={"layer": "first", "side": "input"}), observed(), "first", "before this layer"),
+    "sees_future": (observed(future={"layer": "last", "position": 4}), observed(), "last", "output at position 3"),
+    "dropout_in_eval": (observed(dropout={"layer": "first"}), observed(), "first", "training=self.training"),
+}
+
+
+def fail(kind, error):
+    raise error
+
+
+def reviewed(*changes, ignore=()):
+    run, review = sound_run(), Review()
+    both(*changes)(run)
+    review.update(run, ignore, fail)
+    return review
+
+
+def test_a_sound_run_passes_every_check_that_applies():
+    review = reviewed()
+    assert review.findings == [] and set(CASES) == set(RULES)
+    assert [kind for kind, reason in review.checks.items() if reason != PASSED] == ["target_scale"]
+
+
+@pytest.mark.parametrize("kind", CASES)
+def test_a_rule_tells_its_fault_from_the_look_alike(kind):
+    fault, look_alike, first_layer, words = CASES[kind]
+    (finding,) = reviewed(fault).findings
+    assert (finding.kind, finding.layers[0]) == (kind, first_layer) and words in finding.message
+    review = reviewed(look_alike)
+    assert review.findings == [] and review.checks[kind] == PASSED
+
+
+def test_a_symptom_is_put_down_to_its_cause_unless_that_is_ignored():
+    changes = entrance(70), layer("last", dead_units=0.9)
+    review = reviewed(*changes)
+    assert [finding.kind for finding in review.findings] == ["input_scale"]
+    assert "another finding" in review.checks["dead_units"]
+    assert [finding.kind for finding in reviewed(*changes, ignore=["input_scale"]).findings] == ["dead_units"]
+
+
+def test_of_two_symptoms_that_spread_the_earlier_layer_decides():
+    for first, last in (("dead_units", "scale"), ("scale", "dead_units")):
+        values = {"dead_units": {"dead_units": 0.9}, "scale": {"mean_width": 4e5}}
+        (finding,) = reviewed(layer("first", **values[first]), layer("last", **values[last])).findings
+        assert finding.kind == first
+
+
+def test_a_finding_has_the_steps_at_which_it_came_and_went():
+    (finding,) = reviewed(lambda run: run.history[1].scalars["first"].update(dead_units=0.9)).findings
+    assert (finding.step, finding.resolved_step) == (500, 1000)
+
+
+def test_reviewing_again_adds_nothing():
+    run, review = sound_run(), Review()
+    layer("first", dead_units=0.9)(run)
+    assert len(review.update(run, (), fail)) == 1 and review.update(run, (), fail) == []
+
+
+def test_without_a_measurement_no_check_has_passed():
+    review = Review()
+    assert review.update(Evidence(7), (), fail) == []
+    assert set(review.checks) == set(RULES) and PASSED not in review.checks.values()

@@ -1,25 +1,19 @@
-"""The page of warnings has every warning, and its fixes run."""
+"""The page of warnings has every warning, and each of its fixes ends the warning on a job that gives it."""
 
 import ast
-import itertools
 import re
-import uuid
 import warnings
 from pathlib import Path
 
 import pytest
 import torch
-from torch import nn
-from torch.nn import functional as F
-from torch.utils.data import DataLoader, Subset, TensorDataset
 
-import lightning_geom
-from lightning_geom import GeometryMonitor, GeometryWarning, Tracker
-from tests import models as m
+from lightning_geom import GeometryWarning
+from tests.warning_faults import FAULTS, NOT_PROVOKED
 
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs/warnings.md").read_text(encoding="utf-8")
-ENTRIES = re.findall(r"((?:^### .*\n\n)+)(?s:.*?)```python\n((?s:.*?))```", PAGE, re.MULTILINE)
+ENTRIES = re.findall(r"((?:^### .*\n\n)+)(?:^[^#`\n].*\n|^`[^`].*\n|\n)*```python\n((?s:.*?))```", PAGE, re.MULTILINE)
 HEADINGS = re.findall(r"^### (.*)", PAGE, re.MULTILINE)
 # These pass on a text that another call gives, or that `errors.unknown` builds.
 PASSING_ON = ("faults.py", "complaint", "action")
@@ -62,79 +56,41 @@ def test_every_warning_has_its_text_on_the_page():
     assert len(sites) > 60 and all(known) and missing == {}
 
 
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.embedding, self.head = nn.Embedding(12, 8), nn.Linear(8, 3)
-        self.encoder = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
-
-    def forward(self, ids):
-        return self.head(self.encoder(self.embedding(ids))[:, 0])
+def heading_and_block(words):
+    (heading,) = [heading for heading in HEADINGS if words in heading]
+    (block,) = [block for headings, block in ENTRIES if f"### {heading}\n" in headings]
+    return heading, block
 
 
-class Model(m.Plain):
-    def __init__(self):
-        super().__init__(Net())
-
-    def forward(self, ids, condition=None):
-        return self.net(ids) + (0 if condition is None else condition[:, None])
-
-
-def texts(padded=False):
-    ids = torch.randint(1, 12, (60, 7))
-    return TensorDataset(
-        ids * (torch.arange(7) < 3 + torch.arange(60)[:, None] % 5) if padded else ids, torch.arange(60) % 3
-    )
+def outcome(make_job, block):
+    """Whether a new job got its numbers, and the texts of its warnings."""
+    torch.manual_seed(0)
+    job = make_job()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", GeometryWarning)
+        has_measured = job.run(block)
+    return has_measured, [str(each.message) for each in caught if each.category is GeometryWarning]
 
 
-def run_fix(code, model, data):
-    """Run a block of the page, and then a fit with the callbacks and the model that it leaves."""
-    given = {"model": model, "train_set": data, "val_set": data, "Model": Model}
-    names = {name: getattr(lightning_geom, name) for name in lightning_geom.__all__}
-    names |= given | {"torch": torch, "F": F, "Subset": Subset, "uuid": uuid, "warnings": warnings}
-    exec(code, names)
-    monitor = names.get("monitor") or GeometryMonitor(report=False)
-    monitor._writes_report = False
-    callbacks = [monitor, *([names["scan"]] if "scan" in names else [])]
-    m.make_trainer(*callbacks, max_epochs=1).fit(names["model"], DataLoader(data, 20))
-    assert [snapshot.step for snapshot in monitor.history] == [0, 3]
+def test_every_entry_has_a_fix_and_a_fault():
+    assert re.findall(r"### (.*)", "".join(headings for headings, _ in ENTRIES)) == HEADINGS
+    covered = [heading_and_block(words)[0] for words in [*FAULTS, *NOT_PROVOKED]]
+    assert [headings for headings, _ in ENTRIES if not any(f"### {each}\n" in headings for each in covered)] == []
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*seems to have memorised")
-@pytest.mark.parametrize("code", dict.fromkeys(code for _, code in ENTRIES), ids=lambda code: code[:70])
-def test_each_fix_runs_without_a_warning(code):
-    for name in "ab":
-        Tracker(Net(), texts(), dirpath=f"outputs/{name}", report=False).measure()
-    run_fix(code, Model(), texts())
-
-
-class Noisy(Model):
-    def training_step(self, batch, _):
-        hidden = self.net.embedding(batch[0])
-        return F.cross_entropy(self.net.head(self.net.encoder(hidden + torch.randn_like(hidden)).mean(1)), batch[1])
-
-
-count_call = m.spy(itertools.count(1).__next__)
-
-
-class Stateful(Model):
-    def training_step(self, batch, _):
-        hidden = self.net.embedding(batch[0]) + count_call() / 100
-        return F.cross_entropy(self.net.head(self.net.encoder(hidden)[:, 0]), batch[1])
+@pytest.mark.parametrize("words", FAULTS)
+def test_a_fix_ends_its_warning(words, monkeypatch, tmp_path_factory):
+    heading, block = heading_and_block(words)
+    pattern = ".*".join(re.escape(part.strip()) for part in heading.split("…"))
+    _, given = outcome(FAULTS[words], None)
+    assert any(re.search(pattern, text) for text in given), given
+    monkeypatch.chdir(tmp_path_factory.mktemp("fixed"))
+    assert outcome(FAULTS[words], block) == (True, [])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("words", "kind", "padded"),
-    [
-        ("looks like padding", Model, True),
-        ("draws random numbers", Noisy, False),
-        ("same batch gives other", Stateful, False),
-    ],
-)
-def test_a_fix_ends_its_warning(words, kind, padded):
-    (code,) = [code for headings, code in ENTRIES if words in headings]
-    with pytest.warns(GeometryWarning, match=words):
-        run_fix("", kind(), texts(padded))
-    run_fix(code, kind(), texts(padded))
+@pytest.mark.parametrize("words", NOT_PROVOKED)
+def test_a_fix_whose_fault_is_out_of_reach_runs(words):
+    _, make_job = NOT_PROVOKED[words]
+    assert outcome(make_job, heading_and_block(words)[1]) == (True, [])

@@ -115,7 +115,7 @@ CASES = {
     "scale": (layer("first", mean_width=4e5), layer("first", mean_width=400), "first", "1e+05 times"),
     "dead_units": (layer("first", dead_units=0.9), layer("first", dead_units=0.7), "first", "90% of the units"),
     "collapse": (
-        layer("last", mean_cosine=0.9999, knn_accuracy=0.2),
+        layer("last", mean_cosine=0.9999),
         layer("last", mean_cosine=0.9999, knn_accuracy=0.95),
         "last",
         "0.9999",

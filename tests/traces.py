@@ -26,7 +26,7 @@ from lightning_geom.probing.planning.trace import (
 from lightning_geom.probing.planning.trials import Trials
 from lightning_geom.probing.reading.hooks import CallId, Place
 from lightning_geom.probing.reading.taps import Operation
-from lightning_geom.probing.runtime import Caller
+from lightning_geom.runtime.passes import Caller
 
 
 def chain(**parts):

@@ -191,7 +191,7 @@ class Outputs:
         has_figures = bool(run.history) and not self._keys.is_overview_only
         if sinks and has_figures:
             with self._faults.tolerating("Drawing the figures"):
-                figures = draw_figures([run])
+                figures = draw_figures([run], is_brief=True)
         for sink in sinks:
             with self._logging(sink):
                 if page is not None:

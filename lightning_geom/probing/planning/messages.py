@@ -57,7 +57,7 @@ def pooling_notes(
     if maps and pooling in ("first_token", "last_token"):
         yield Note(f"{listed(maps)} are maps, with no {pooling}, so they are flattened")
     if has_mask_fn and not any(layer.mask and layer.mask.key is None for layer in specs):
-        yield Note("`mask_fn` is not used: no measured layer has as many positions as its mask", is_fault=True)
+        yield Note("`mask_fn` is not used: no measured layer is known to have its mask's positions", is_fault=True)
 
 
 def token_hint(trials: Trials, layers: Sequence[LayerSpec], features: str) -> str:

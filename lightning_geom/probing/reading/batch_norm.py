@@ -26,7 +26,7 @@ Statistics = dict[str, tuple[Tensor, Tensor]]  # By module: the mean and the var
 _EXACT_MODULES = 4
 # Those two passes stop early once they have this much. The probe may be sorted by class, so batches count too.
 _ENOUGH_SAMPLES = 64
-_ENOUGH_BATCHES = 16
+_ENOUGH_BATCHES = 8
 _ENOUGH_ENTRIES_PER_CHANNEL = 2048
 # A running variance lags while this fraction of it is still its initial value.
 _LAGGING_FRACTION = 0.8

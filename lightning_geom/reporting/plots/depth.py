@@ -43,16 +43,17 @@ _MAX_STEP_TICKS = 5
 _SLANTED: dict[str, Any] = {"rotation": 55, "ha": "right", "rotation_mode": "anchor", "fontsize": 8}
 
 
-def heat_maps(run: Run) -> Figure | None:
+def heat_maps(run: Run, most: int | None = None) -> Figure | None:
     """Draw a heat map of each main quantity, with a row per layer and a column per measurement.
 
     Args:
         run: The run to draw.
+        most: How many quantities to draw. By default all.
 
     Returns:
         The figure, or `None` if the run has fewer than two measurements or no main quantity.
     """
-    quantities = shown_quantities([run])
+    quantities = shown_quantities([run])[:most]
     if len(run.history) < 2 or not quantities:
         return None
     history = subsample_history(run, _MAX_HEAT_MAP_STEPS)

@@ -9,13 +9,13 @@ import matplotlib as mpl
 from matplotlib.figure import Figure
 from PIL import Image
 
-from lightning_geom.reporting.plots import depth as depth_figures
-from lightning_geom.reporting.plots import pairs as pair_figures
+from lightning_geom.reporting.plots import depth, pairs
 from lightning_geom.reporting.plots.rendering import STYLE, render_image
 from lightning_geom.reporting.sources import gather_runs
 from lightning_geom.reporting.tables import BOUNDARY_ROWS, PAIR_ROWS, UNLABELLED_ROWS, check_layer
 from lightning_geom.storage.run import Run
 
+_BRIEF_HEAT_MAPS = 3  # Those of the paper's three quantities, which come first.
 _TITLES_AND_CAPTIONS = {
     "depth_profiles": (
         "Depth profiles",
@@ -71,27 +71,28 @@ class Drawing:
         return render_image(self.figure)
 
 
-def _draw_all(runs: list[Run], layer: str | None) -> Iterator[tuple[str, str, Figure | None]]:
+def _draw_all(runs: list[Run], layer: str | None, is_brief: bool) -> Iterator[tuple[str, str, Figure | None]]:
     """Yield each figure after its kind, and the name of its run if it shows one of several runs."""
-    yield "depth_profiles", "", depth_figures.depth_profiles(runs)
+    yield "depth_profiles", "", depth.depth_profiles(runs)
     for run in runs:  # Heat maps cannot be overlaid.
         run_name = run.name if len(runs) > 1 else ""
-        yield "heat_maps", run_name, depth_figures.heat_maps(run)
-    yield "angles", "", pair_figures.angle_maps(runs)
-    yield "boundary_histograms", "", pair_figures.histograms(runs, layer, BOUNDARY_ROWS)
-    pair_histograms = pair_figures.histograms(runs, layer, PAIR_ROWS)
+        yield "heat_maps", run_name, depth.heat_maps(run, _BRIEF_HEAT_MAPS if is_brief else None)
+    yield "angles", "", pairs.angle_maps(runs)
+    yield "boundary_histograms", "", pairs.histograms(runs, layer, BOUNDARY_ROWS, is_brief)
+    pair_histograms = pairs.histograms(runs, layer, PAIR_ROWS, is_brief)
     if pair_histograms is None:
-        pair_histograms = pair_figures.histograms(runs, layer, UNLABELLED_ROWS)
+        pair_histograms = pairs.histograms(runs, layer, UNLABELLED_ROWS, is_brief)
     yield "pair_histograms", "", pair_histograms
-    yield "mean_width", "", depth_figures.mean_width(runs)
+    yield "mean_width", "", depth.mean_width(runs)
 
 
-def draw_figures(runs: list[Run], layer: str | None = None) -> list[Drawing]:
+def draw_figures(runs: list[Run], layer: str | None = None, is_brief: bool = False) -> list[Drawing]:
     """Draw every still figure for which the runs have data.
 
     Args:
         runs: The runs to overlay. Those without a measurement are skipped.
         layer: The layer of the histograms. By default, each run's `features_layer`.
+        is_brief: Whether to draw fewer panels, for loggers. Each takes about 40 ms of the user's fit.
 
     Returns:
         The figures with their captions.
@@ -102,7 +103,7 @@ def draw_figures(runs: list[Run], layer: str | None = None) -> list[Drawing]:
         return []
     drawings = []
     with mpl.rc_context(STYLE):
-        for kind, run_name, figure in _draw_all(runs, layer):
+        for kind, run_name, figure in _draw_all(runs, layer, is_brief):
             if figure is None:
                 continue
             title, caption = _TITLES_AND_CAPTIONS[kind]

@@ -76,11 +76,11 @@ def angle_maps(runs: list[Run]) -> Figure | None:
     return figure
 
 
-def _histogram_panels(rows: dict[str, str], measured: set[str]) -> list[_HistogramPanel]:
+def _histogram_panels(rows: dict[str, str], measured: set[str], columns: int) -> list[_HistogramPanel]:
     """Return the panels whose quantity is in `measured`, row by row."""
     panels = []
     for title, pattern in rows.items():
-        for (metric, comparison), x_label in _HISTOGRAM_COLUMNS.items():
+        for (metric, comparison), x_label in list(_HISTOGRAM_COLUMNS.items())[:columns]:
             quantity = pattern.format(metric, comparison)
             if quantity in measured:
                 unchanged = 1 if comparison == "ratio" else 0
@@ -88,13 +88,14 @@ def _histogram_panels(rows: dict[str, str], measured: set[str]) -> list[_Histogr
     return panels
 
 
-def histograms(runs: list[Run], layer: str | None, rows: dict[str, str]) -> Figure | None:
+def histograms(runs: list[Run], layer: str | None, rows: dict[str, str], only_ratios: bool) -> Figure | None:
     """Draw histograms of how one layer changes distances and angles.
 
     Args:
         runs: The runs to overlay.
         layer: The layer to show. With `None`, each run shows its `features_layer`.
         rows: `BOUNDARY_ROWS`, `PAIR_ROWS` or `UNLABELLED_ROWS`.
+        only_ratios: Whether to leave out the differences.
 
     Returns:
         The figure, or `None` if none of these histograms was measured.
@@ -102,10 +103,11 @@ def histograms(runs: list[Run], layer: str | None, rows: dict[str, str]) -> Figu
     curves = stage_curves(runs)
     layers = [layer or curve.snapshot.features_layer for curve in curves]
     histograms_by_curve = [curve.snapshot.histograms.get(name, {}) for curve, name in zip(curves, layers, strict=True)]
-    panels = _histogram_panels(rows, {quantity for by_quantity in histograms_by_curve for quantity in by_quantity})
+    columns = 2 if only_ratios else len(_HISTOGRAM_COLUMNS)
+    panels = _histogram_panels(rows, {quantity for each in histograms_by_curve for quantity in each}, columns)
     if not panels:
         return None
-    figure, axes = panel_grid(len(panels), max_columns=len(_HISTOGRAM_COLUMNS), panel_height=1.7)
+    figure, axes = panel_grid(len(panels), max_columns=columns, panel_height=1.7)
     # The panels of a column get the same x range, so that the rows can be compared.
     x_values_by_column: dict[str, list[float]] = {panel.x_label: [panel.unchanged] for panel in panels}
     extra_handles: list[Line2D] = []

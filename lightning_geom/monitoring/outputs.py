@@ -1,9 +1,10 @@
 """Sending each probe's results to its folder and to the loggers, on the rank that writes."""
 
+import gc
 import math
 import time
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -35,6 +36,18 @@ def lock_or_move(wanted: GivenPath, faults: Faults) -> LockedFolder:
     if locked.folder != locate(wanted):
         faults.note([Note(f"Another job is writing to {locate(wanted)}, so this one writes to {locked.folder}")])
     return locked
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Put off garbage collection. Figures make so many objects that Python would search the user's whole heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _without_samples(run: Run) -> Run:
@@ -170,6 +183,7 @@ class Outputs:
                 replace_file(folder / REPORT, page)
                 self.report = folder / REPORT
 
+    @_without_collections()
     def draw(self, run: Run, step: int, to_loggers: bool = True, force: bool = False) -> None:
         """Draw the report, and the loggers' figures and tables. With `force`, also if that was turned off."""
         self._drawn_at = time.monotonic()

@@ -63,7 +63,8 @@ def encode_maps(snapshot: Snapshot) -> dict[str, Any]:
     """Return a snapshot's maps as columns of integers. Coordinates are thousandths, and the mark is 0 or 1."""
     columns = {layer: (rows * [1000, 1000, 1]).round().astype(int).T.tolist() for layer, rows in snapshot.maps.items()}
     are_classes = all(isinstance(colour, str) for colour in snapshot.colours)
-    labels = {"colours": _encoded(snapshot.colours), "are_classes": are_classes, "class_names": snapshot.class_names}
+    colours = snapshot.colours if are_classes else _encoded(snapshot.colours)
+    labels = {"colours": colours, "are_classes": are_classes, "class_names": snapshot.class_names}
     return {"step": snapshot.step, "layers": columns, **labels}
 
 

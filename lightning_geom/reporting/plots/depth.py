@@ -169,16 +169,17 @@ def _draw_profiles(runs: list[Run], y_labels: dict[str, str]) -> Figure | None:
     return figure
 
 
-def depth_profiles(runs: list[Run]) -> Figure | None:
+def depth_profiles(runs: list[Run], most: int | None = None) -> Figure | None:
     """Draw each main quantity against depth.
 
     Args:
         runs: The runs to overlay.
+        most: How many quantities to draw. By default all.
 
     Returns:
         The figure, or `None` if no main quantity was measured.
     """
-    return _draw_profiles(runs, {quantity: axis_label(quantity) for quantity in shown_quantities(runs)})
+    return _draw_profiles(runs, {quantity: axis_label(quantity) for quantity in shown_quantities(runs)[:most]})
 
 
 def mean_width(runs: list[Run]) -> Figure | None:

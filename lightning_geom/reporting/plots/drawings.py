@@ -15,7 +15,8 @@ from lightning_geom.reporting.sources import gather_runs
 from lightning_geom.reporting.tables import BOUNDARY_ROWS, PAIR_ROWS, UNLABELLED_ROWS, check_layer
 from lightning_geom.storage.run import Run
 
-_BRIEF_HEAT_MAPS = 3  # Those of the paper's three quantities, which come first.
+# The paper's quantities come first: its three main ones, and then those of the boundaries.
+_BRIEF_HEAT_MAPS, _BRIEF_PROFILES = 3, 6
 _TITLES_AND_CAPTIONS = {
     "depth_profiles": (
         "Depth profiles",
@@ -73,7 +74,7 @@ class Drawing:
 
 def _draw_all(runs: list[Run], layer: str | None, is_brief: bool) -> Iterator[tuple[str, str, Figure | None]]:
     """Yield each figure after its kind, and the name of its run if it shows one of several runs."""
-    yield "depth_profiles", "", depth.depth_profiles(runs)
+    yield "depth_profiles", "", depth.depth_profiles(runs, _BRIEF_PROFILES if is_brief else None)
     for run in runs:  # Heat maps cannot be overlaid.
         run_name = run.name if len(runs) > 1 else ""
         yield "heat_maps", run_name, depth.heat_maps(run, _BRIEF_HEAT_MAPS if is_brief else None)

@@ -108,12 +108,18 @@ def variables_of_function(function: types.FunctionType, own_packages: Collection
     return found
 
 
+@cache
+def _is_patched(library_class: type, own_packages: frozenset[str]) -> bool:
+    """Return whether the user has put a function of theirs into a class. A library's have hundreds of members."""
+    members = [getattr(member, "__func__", member) for member in vars(library_class).values() if callable(member)]
+    return any(is_users_function(member, own_packages) for member in members)
+
+
 def variables_of_class(kind: type, own_packages: Collection[str]) -> list[Variable]:
     """Return the methods and the class variables that the user wrote in a class and its bases."""
     found = []
     for base in kind.__mro__:
-        members = [getattr(member, "__func__", member) for member in vars(base).values() if callable(member)]
-        if _is_users_module(base.__module__, own_packages) or any(is_users_function(m, own_packages) for m in members):
+        if _is_users_module(base.__module__, own_packages) or _is_patched(base, frozenset(own_packages)):
             names = [name for name in vars(base) if name == "__call__" or not name.startswith(("__", "_abc_"))]
             found += [Variable(base, name) for name in names if not _SETTING_UP.fullmatch(name)]
     return found

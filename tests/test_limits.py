@@ -12,7 +12,7 @@ from torch.utils.data import Dataset, TensorDataset
 from lightning_geom import BoundaryScan, GeometryWarning, Tracker, measure
 from lightning_geom.functional._arithmetic import seeded
 from lightning_geom.probing.samples import sources
-from lightning_geom.probing.samples.order import shuffled
+from lightning_geom.probing.samples.samplers import shuffled
 from tests import models as m
 from tests.models import loader, make_trainer, monitor, steps, vectors
 from tests.pretended import pretended

@@ -23,17 +23,10 @@ def _truncate_middle(text: str, max_length: int) -> str:
 
 
 def short_names(names: Sequence[str], max_length: int = 24) -> dict[str, str]:
-    """Shorten dotted module names, and keep them unique.
+    """Return a short and unique name for each dotted module name.
 
     The parts that occur in the most names are dropped first, since they say the least. Indices are never dropped.
-    A name that is still too long loses its middle.
-
-    Args:
-        names: Names such as `model.encoder.layers.0.mlp`.
-        max_length: The length to reach. A name stays longer if it would else equal another.
-
-    Returns:
-        The short name of each name.
+    A name that is still too long loses its middle, unless it would then equal another.
     """
     parts_by_name = {name: name.split(".") for name in names}
     frequency = Counter(part for parts in parts_by_name.values() for part in set(parts))
@@ -56,16 +49,9 @@ def short_names(names: Sequence[str], max_length: int = 24) -> dict[str, str]:
 
 
 def distinct_names(names: Sequence[str], folders: Sequence[str]) -> list[str]:
-    """Make the names of runs unique.
+    """Return a unique name for each run. A run without a folder has "" in `folders`.
 
     Runs with equal names get the parts in which their folders differ, or else their position in the list.
-
-    Args:
-        names: Each run's name.
-        folders: Each run's folder, or "" if it has none.
-
-    Returns:
-        Each run's new name.
     """
     paths = [re.split(r"[/\\]", folder) for folder in folders]
     renamed = []

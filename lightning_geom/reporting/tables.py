@@ -31,25 +31,13 @@ _MAX_SHOWN_QUANTITIES = 15
 
 
 def check_layer(runs: list[Run], layer: str | None) -> None:
-    """Raise `ValueError` if no run has measured `layer`.
-
-    Args:
-        runs: The runs to search.
-        layer: The layer that the user asked for, or `None` for the default.
-    """
+    """Raise `ValueError` if a `layer` is given that no run has measured."""
     if layer is not None and layer not in layers_of(runs):
         raise ValueError(unknown("layer", layer, layers_of(runs)))
 
 
 def short_number(number: float) -> str:
-    """Format a number for a table.
-
-    Args:
-        number: Any float.
-
-    Returns:
-        Three significant digits, or "n/a" for NaN.
-    """
+    """Return three significant digits, or "n/a" for NaN."""
     return "n/a" if math.isnan(number) else f"{number:.3g}"
 
 
@@ -62,41 +50,20 @@ def grouped_checks(checks: Mapping[str, str]) -> tuple[list[str], dict[str, list
 
 
 def axis_label(quantity: str) -> str:
-    """Return the label for an axis that shows `quantity`.
-
-    Args:
-        quantity: A quantity's name.
-
-    Returns:
-        The label that was registered with it, or else "value".
-    """
+    """Return the label that was registered with a quantity, or else "value"."""
     if quantity not in REGISTRY:
         return "value"
     return REGISTRY[quantity].axis_labels.get(quantity, "value")
 
 
 def layers_of(runs: list[Run]) -> list[str]:
-    """Return every layer that the runs have measured.
-
-    Args:
-        runs: The runs to search.
-
-    Returns:
-        Each layer once, run by run, in the order of the run's latest snapshot.
-    """
+    """Return every layer that the runs have measured, run by run, in the order of each run's latest snapshot."""
     layers = (layer for run in runs for snapshot in reversed(run.history) for layer in snapshot.scalars)
     return list(dict.fromkeys(layers))
 
 
 def outer_layers(snapshot: Snapshot) -> list[str]:
-    """Return the layers that do not lie inside a measured block.
-
-    Args:
-        snapshot: A measurement.
-
-    Returns:
-        Its layers that are not in `snapshot.inner`, in depth order.
-    """
+    """Return the layers that do not lie inside a measured block, in depth order."""
     return [layer for layer in snapshot.scalars if layer not in snapshot.inner]
 
 
@@ -108,14 +75,7 @@ def _display_order(quantity: str) -> int:
 
 
 def shown_quantities(runs: list[Run]) -> list[str]:
-    """Return the main quantities, which get a panel in the figures and a column in the tables.
-
-    Args:
-        runs: The runs to show.
-
-    Returns:
-        Up to 15 quantities of the runs' latest snapshots, in display order.
-    """
+    """Return the main quantities in display order, which get a panel in the figures and a column in the tables."""
     latest = [run.history[-1] for run in runs if run.history]
     measured = dict.fromkeys(name for snapshot in latest for row in snapshot.scalars.values() for name in row)
     if all(len(stages(run)) < 2 for run in runs):
@@ -126,14 +86,7 @@ def shown_quantities(runs: list[Run]) -> list[str]:
 
 
 def stages(run: Run) -> dict[str, Snapshot]:
-    """Return the snapshots that figures compare: the random baseline, and the first and the last measurement.
-
-    Args:
-        run: The run to show.
-
-    Returns:
-        Those that the run has, under the keys "random", "start" and "latest". A single measurement is "latest".
-    """
+    """Return those of the snapshots "random", "start" and "latest" that a run has. A lone measurement is "latest"."""
     snapshots = {}
     if run.baseline is not None:
         snapshots["random"] = run.baseline
@@ -145,28 +98,13 @@ def stages(run: Run) -> dict[str, Snapshot]:
 
 
 def subsample_history(run: Run, max_count: int) -> list[Snapshot]:
-    """Return evenly spaced snapshots of a run.
-
-    Args:
-        run: A run with at least one measurement.
-        max_count: The most snapshots to return.
-
-    Returns:
-        The snapshots in step order, including the first and the last.
-    """
+    """Return at most `max_count` evenly spaced snapshots of a measured run, with the first and the last."""
     indices = np.unique(np.linspace(0, len(run.history) - 1, max_count).round().astype(int))
     return [run.history[index] for index in indices]
 
 
 def layer_table(run: Run) -> tuple[list[str], list[list[Any]]]:
-    """Return a table of the main quantities.
-
-    Args:
-        run: The run to show.
-
-    Returns:
-        The column names, and a row for each layer at each stage.
-    """
+    """Return the column names of a table of the main quantities, and a row for each layer at each stage."""
     quantities = shown_quantities([run])
     rows = [
         [layer, stage, *(value(snapshot, layer, name) for name in quantities)]
@@ -179,16 +117,10 @@ def layer_table(run: Run) -> tuple[list[str], list[list[Any]]]:
 def density_curve(
     counts: NDArray[np.int64], edges: NDArray[np.float64]
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Convert a histogram to a density curve.
+    """Return evenly spaced bin centres and the density at each, with a zero added at both ends.
 
-    Neighbouring bins are merged if there are few samples, so that the curve is less noisy.
-
-    Args:
-        counts: The count of each bin.
-        edges: The bins' edges. The outer bins hold the outliers, and are drawn as wide as the others.
-
-    Returns:
-        Evenly spaced bin centres and the density at each, with a zero added at both ends.
+    Neighbouring bins are merged if there are few samples, so that the curve is less noisy. The outer bins hold the
+    outliers, and are drawn as wide as the others.
     """
     total = counts.sum()
     if total > 4000:
@@ -216,14 +148,7 @@ UNLABELLED_ROWS = {"all pairs": "{}_{}"}
 
 
 def first_middle_last(layers: list[str]) -> list[str]:
-    """Return the first, the middle and the last layer.
-
-    Args:
-        layers: Layers in depth order.
-
-    Returns:
-        Up to three layers, without repeats.
-    """
+    """Return the first, the middle and the last layer, without repeats."""
     if not layers:
         return []
     return list(dict.fromkeys([layers[0], layers[len(layers) // 2], layers[-1]]))

@@ -16,10 +16,9 @@ from lightning_geom._errors import ProbeError, attempt
 from lightning_geom.functional._arithmetic import seeded
 from lightning_geom.probing.samples.class_names import listed_names
 from lightning_geom.probing.samples.labels import LabelFn, choose_labels, read_columns
-from lightning_geom.probing.samples.order import shuffled
 from lightning_geom.probing.samples.packed_texts import Text, count_texts, padded_batch, split_texts
 from lightning_geom.probing.samples.padded_samples import more_padded_sample
-from lightning_geom.probing.samples.samplers import index_key
+from lightning_geom.probing.samples.samplers import index_key, shuffled
 from lightning_geom.probing.samples.sources import Source, is_iterable_only, open_source, read_iterable, split_evenly
 from lightning_geom.runtime.batches import Batch, count_samples, image_lists, label_fields, main_field, primary, tensors
 from lightning_geom.runtime.ranks.group import Ranks

@@ -46,65 +46,27 @@ class Sink:
         self.section = section
 
     def measurement(self, scalars: dict[str, float], snapshot: Snapshot, step: int) -> None:
-        """Log one measurement.
-
-        Args:
-            scalars: The values by log key.
-            snapshot: The measurement, for its histograms.
-            step: The logger's step.
-        """
+        """Log one measurement: its `scalars` by key, and the histograms of its `snapshot`."""
         self.logger.log_metrics(scalars, step=step)
 
     def baseline(self, scalars: dict[str, float], step: int) -> None:
-        """Log the measurement of the randomly initialised network.
-
-        Args:
-            scalars: The values by log key.
-            step: The logger's step.
-        """
+        """Log the measurement of the randomly initialised network."""
         self.logger.log_metrics(scalars, step=step)
 
     def figures(self, run: Run, drawings: list[Drawing], scalars: dict[str, float], step: int) -> None:
-        """Log the figures and tables of the run so far.
-
-        Args:
-            run: The run, for tables and charts.
-            drawings: Its still figures.
-            scalars: Its latest values by log key, for a logger that has a summary.
-            step: The logger's step.
-        """
+        """Log the figures and tables of the run so far. A logger that has a summary also gets the latest `scalars`."""
 
     def page(self, html: str, step: int) -> None:
-        """Log the HTML report.
-
-        Args:
-            html: The whole page.
-            step: The logger's step.
-        """
+        """Log the HTML report."""
 
     def alert(self, new: list[Finding], step: int) -> None:
-        """Notify the user of new findings.
-
-        Args:
-            new: The findings of the latest measurement.
-            step: The logger's step.
-        """
+        """Notify the user of new findings."""
 
     def findings(self, run: Run, step: int) -> None:
-        """Log all findings so far, and the monitor's warnings.
-
-        Args:
-            run: The run that has them.
-            step: The logger's step.
-        """
+        """Log all findings so far, and the monitor's warnings."""
 
     def hardest(self, hardest: Hardest, step: int) -> None:
-        """Log the hardest samples of a boundary scan.
-
-        Args:
-            hardest: The samples, with their neighbours.
-            step: The logger's step.
-        """
+        """Log the hardest samples of a boundary scan, with their neighbours."""
 
     def audit_counts(self, splits: list[SplitCounts], step: int) -> None:
         """Log how many samples of each split an audit has flagged."""

@@ -148,15 +148,7 @@ def _theory_curves(runs: list[Run]) -> dict[int, str]:
 
 
 def page_data(runs: list[Run], layer: str | None) -> dict[str, Any]:
-    """Build the object that the report's scripts know as `data`.
-
-    Args:
-        runs: The runs to plot, each with at least one measurement.
-        layer: The layer that is selected when the page opens, or `None` for each run's `features_layer`.
-
-    Returns:
-        A dictionary that can be written as JSON.
-    """
+    """Return what the report's scripts know as `data`, for runs that each have a measurement."""
     main = shown_quantities(runs)
     others = sorted({name for run in runs for name in _measured_quantities(run)} - set(main))
     strides = _strides(runs, main, _MAX_MAIN_VALUES) | _strides(runs, others, _MAX_OTHER_VALUES)

@@ -63,15 +63,9 @@ def _scripts() -> list[str]:
 
 
 def render_page(runs: list[Run], layer: str | None = None, left_out: Sequence[str] = ()) -> str:
-    """Render the HTML report.
+    """Return the HTML report of these runs, with all its scripts and data inside.
 
-    Args:
-        runs: The runs to overlay.
-        layer: The layer that is selected when the page opens. By default, each run's `features_layer`.
-        left_out: A sentence for each run that could not be read.
-
-    Returns:
-        The page, with all its scripts and data inside.
+    It opens at `layer`, or else at the features. `left_out` has a sentence for each run that could not be read.
     """
     check_layer(runs, layer)
     environment = jinja2.Environment(

@@ -25,15 +25,7 @@ _MAX_NAME_LENGTH = 28
 
 
 def escape_name(name: str, max_length: int = _MAX_NAME_LENGTH) -> str:
-    """Escape a user's name, so that matplotlib does not parse it as mathtext.
-
-    Args:
-        name: The name of a layer, quantity or run.
-        max_length: A longer name loses its beginning.
-
-    Returns:
-        The text to draw.
-    """
+    """Escape a user's name, so that matplotlib does not parse it as mathtext. A long one loses its beginning."""
     text = "".join(character if character.isprintable() else " " for character in name)
     if len(text) > max_length:
         text = "…" + text[1 - max_length :]
@@ -60,12 +52,6 @@ def stage_curves(runs: list[Run]) -> list[Curve]:
     """Return a curve for each stage of each run.
 
     The line style shows the stage. The colour shows the stage too if there is one run, and else the run.
-
-    Args:
-        runs: The runs to overlay.
-
-    Returns:
-        The curves, by run and then by stage.
     """
     curves = []
     for run_index, run in enumerate(runs):
@@ -88,20 +74,10 @@ def stage_curves(runs: list[Run]) -> list[Curve]:
 def panel_grid(
     count: int, max_columns: int, panel_height: float, below: float = 0.5, left: float = 0.7, right: float = 0.15
 ) -> tuple[Figure, list[Axes]]:
-    """Create a figure with a grid of panels.
+    """Return a figure and its `count` panels, row by row.
 
-    The margins are given by hand, because a layout engine would triple the drawing time. Lengths are in inches.
-
-    Args:
-        count: The number of panels.
-        max_columns: The most panels in a row.
-        panel_height: The height of each panel.
-        below: The margin below each row.
-        left: The figure's left margin.
-        right: The figure's right margin.
-
-    Returns:
-        The figure, and its panels row by row.
+    The margins `below` each row and at the figure's `left` and `right` are given by hand, because a layout engine would
+    triple the drawing time. Lengths are in inches.
     """
     above = 0.35
     column_gap = 0.75
@@ -123,14 +99,7 @@ def panel_grid(
 
 
 def add_legend(figure: Figure, curves: list[Curve], *extra_handles: Line2D, title: str | None = None) -> None:
-    """Add a legend above the panels, and make the figure taller so that they keep their size.
-
-    Args:
-        figure: A figure from `panel_grid`.
-        curves: The curves to list.
-        *extra_handles: Labelled lines to list after the curves.
-        title: The legend's title.
-    """
+    """Add a legend above the panels, and make the figure taller so that they keep their size."""
     handles = [Line2D([], [], **curve.style) for curve in curves] + list(extra_handles)
     labels = [curve.label for curve in curves] + [str(handle.get_label()) for handle in extra_handles]
     # Sizes in inches, estimated from the font size because measuring text is slow.
@@ -154,14 +123,7 @@ def control_legend_handle() -> Line2D:
 
 
 def layer_ticks(layers: list[str]) -> tuple[range, list[str]]:
-    """Return at most 20 evenly spaced ticks for an axis of layers.
-
-    Args:
-        layers: The layers, at the positions 0, 1, 2 and so on.
-
-    Returns:
-        The ticks' positions and labels.
-    """
+    """Return the positions and labels of at most 20 evenly spaced ticks, for layers at 0, 1, 2 and so on."""
     positions = range(0, len(layers), math.ceil(len(layers) / _MAX_LAYER_TICKS))
     short = short_names(layers, _MAX_NAME_LENGTH)
     # A short name exceeds the limit where that keeps it unique, so it is not cut to the same limit again.
@@ -169,12 +131,5 @@ def layer_ticks(layers: list[str]) -> tuple[range, list[str]]:
 
 
 def layer_label_width(layers: list[str]) -> float:
-    """Estimate the width of the longest tick label on an axis of layers.
-
-    Args:
-        layers: The layers on the axis.
-
-    Returns:
-        The width in inches.
-    """
+    """Estimate the width in inches of the longest tick label on an axis of layers."""
     return 0.07 * min(_MAX_NAME_LENGTH, max(len(layer) for layer in layers))

@@ -44,15 +44,7 @@ _SLANTED: dict[str, Any] = {"rotation": 55, "ha": "right", "rotation_mode": "anc
 
 
 def heat_maps(run: Run, most: int | None = None) -> Figure | None:
-    """Draw a heat map of each main quantity, with a row per layer and a column per measurement.
-
-    Args:
-        run: The run to draw.
-        most: How many quantities to draw. By default all.
-
-    Returns:
-        The figure, or `None` if the run has fewer than two measurements or no main quantity.
-    """
+    """Draw the first `most` main quantities by layer and by measurement, or return None if there is no time axis."""
     quantities = shown_quantities([run])[:most]
     if len(run.history) < 2 or not quantities:
         return None
@@ -170,27 +162,12 @@ def _draw_profiles(runs: list[Run], y_labels: dict[str, str]) -> Figure | None:
 
 
 def depth_profiles(runs: list[Run], most: int | None = None) -> Figure | None:
-    """Draw each main quantity against depth.
-
-    Args:
-        runs: The runs to overlay.
-        most: How many quantities to draw. By default all.
-
-    Returns:
-        The figure, or `None` if no main quantity was measured.
-    """
+    """Draw the first `most` main quantities against depth, or return None if none was measured."""
     return _draw_profiles(runs, {quantity: axis_label(quantity) for quantity in shown_quantities(runs)[:most]})
 
 
 def mean_width(runs: list[Run]) -> Figure | None:
-    """Draw the raw and the normalised mean width against depth, and the gain that tells them apart.
-
-    Args:
-        runs: The runs to overlay.
-
-    Returns:
-        The figure, or `None` if the mean width was not measured.
-    """
+    """Draw the raw and the normalised mean width against depth with the gain that tells them apart, if measured."""
     if "mean_width_normalized" not in shown_quantities(runs):
         return None
     y_labels = {

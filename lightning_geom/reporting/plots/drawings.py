@@ -88,15 +88,9 @@ def _draw_all(runs: list[Run], layer: str | None, is_brief: bool) -> Iterator[tu
 
 
 def draw_figures(runs: list[Run], layer: str | None = None, is_brief: bool = False) -> list[Drawing]:
-    """Draw every still figure for which the runs have data.
+    """Draw every still figure for which the runs have data, with the histograms at `layer` or else at the features.
 
-    Args:
-        runs: The runs to overlay. Those without a measurement are skipped.
-        layer: The layer of the histograms. By default, each run's `features_layer`.
-        is_brief: Whether to draw fewer panels, for loggers. Each takes about 40 ms of the user's fit.
-
-    Returns:
-        The figures with their captions.
+    Loggers get the figures `is_brief`, with fewer panels, since each takes about 40 ms of the user's fit.
     """
     runs = [run for run in runs if run.history]
     check_layer(runs, layer)

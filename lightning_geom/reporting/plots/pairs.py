@@ -38,14 +38,7 @@ class _HistogramPanel(NamedTuple):
 
 
 def angle_maps(runs: list[Run]) -> Figure | None:
-    """Draw the angle of pairs at up to three layers against their angle in the reference, with the theory's curve.
-
-    Args:
-        runs: The runs to overlay.
-
-    Returns:
-        The figure, or `None` if no angles were measured.
-    """
+    """Draw the angle of pairs at up to three layers against their angle in the reference, beside the theory's."""
     curves = stage_curves(runs)
     relu_depths = {
         layer: curve.snapshot.relu_depths.get(layer, 0) for curve in curves for layer in curve.snapshot.angle_maps
@@ -89,16 +82,9 @@ def _histogram_panels(rows: dict[str, str], measured: set[str], columns: int) ->
 
 
 def histograms(runs: list[Run], layer: str | None, rows: dict[str, str], only_ratios: bool) -> Figure | None:
-    """Draw histograms of how one layer changes distances and angles.
+    """Draw how `layer`, or else each run's features, changes distances and angles, if that was measured.
 
-    Args:
-        runs: The runs to overlay.
-        layer: The layer to show. With `None`, each run shows its `features_layer`.
-        rows: `BOUNDARY_ROWS`, `PAIR_ROWS` or `UNLABELLED_ROWS`.
-        only_ratios: Whether to leave out the differences.
-
-    Returns:
-        The figure, or `None` if none of these histograms was measured.
+    `rows` is `BOUNDARY_ROWS`, `PAIR_ROWS` or `UNLABELLED_ROWS`.
     """
     curves = stage_curves(runs)
     layers = [layer or curve.snapshot.features_layer for curve in curves]

@@ -43,15 +43,7 @@ def _render_settings() -> Iterator[None]:
 
 
 def render(figure: Figure, file_format: str) -> bytes:
-    """Return the contents of an image file that shows `figure`.
-
-    Args:
-        figure: The figure to save.
-        file_format: A format that `Figure.savefig` knows, such as "png" or "svg".
-
-    Returns:
-        The file's bytes.
-    """
+    """Return the bytes of an image file that shows `figure`, in a format such as "png" or "svg"."""
     buffer = io.BytesIO()
     with _render_settings():
         figure.savefig(buffer, format=file_format, dpi=_DPI)
@@ -113,15 +105,9 @@ def _draw_axis(axis: Axis, renderer: RendererBase) -> None:
 
 
 def render_image(figure: Figure) -> Image.Image:
-    """Return the pixels of `render(figure, "png")`, but faster.
+    """Return the pixels of `render(figure, "png")`, but faster. It changes the figure, so no user may hold that.
 
     Loggers encode an image themselves, so this skips the PNG file. It also draws the ticks in a cheaper way.
-
-    Args:
-        figure: One of this package's figures. It is changed, so it must not be one that a user holds.
-
-    Returns:
-        An RGB image.
     """
     for panel in figure.axes:
         # The colour bars are child axes.

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -135,7 +136,20 @@ def test_a_sound_job_passes_the_same_checks():
     runs = {name: run(Job())._record() for name, run in FRAMEWORKS.items()}
     passed = {name: {kind for kind, reason in run.checks.items() if not reason} for name, run in runs.items()}
     assert not any(run.findings for run in runs.values()) and len(passed["Lightning"]) >= 14
-    assert passed["Lightning"] == passed["Hugging Face"] == passed["plain loop"] - {"overfitting"} | {"unshuffled"}
+    for name in TRAINERS:
+        assert passed[name] == passed["plain loop"] - {"overfitting"} | {"unshuffled"}
+
+
+@pytest.mark.parametrize("framework", TRAINERS)
+def test_stop_on_ends_training(framework):
+    job = replace(FAULTS["leak"], steps=40, options={"stop_on": ["leak"]})
+    assert TRAINERS[framework](job).history[-1].step == 8
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_an_unknown_layer_is_refused_before_training(framework):
+    with pytest.raises(ValueError, match="Unknown layer 'nope'"):
+        FRAMEWORKS[framework](Job(options={"layers": "nope"}))
 
 
 @pytest.mark.parametrize("framework", TRAINERS)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from lightning_geom import GeometryWarning
+from lightning_geom.findings.finding import RULES
 from tests.warning_faults import FAULTS, NOT_PROVOKED
 
 ROOT = Path(__file__).parents[1]
@@ -94,3 +95,8 @@ def test_a_fix_ends_its_warning(words, monkeypatch, tmp_path_factory):
 def test_a_fix_whose_fault_is_out_of_reach_runs(words):
     _, make_job = NOT_PROVOKED[words]
     assert outcome(make_job, heading_and_block(words)[1]) == (True, [])
+
+
+def test_every_kind_of_finding_has_its_section_and_the_readme_counts_them():
+    sections = re.findall(r"^### `(\w+)`", (ROOT / "docs/findings.md").read_text(encoding="utf-8"), re.MULTILINE)
+    assert sorted(sections) == sorted(RULES) and f"The {len(RULES)} mistakes" in (ROOT / "README.md").read_text()

@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import yaml
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
 from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader
@@ -112,6 +114,20 @@ def test_a_callback_among_the_hyperparameters_stores_no_sample(given):
     if given:
         with pytest.raises(ValueError, match="Pass a new callback"):
             make_trainer().fit(model, loader())
+
+
+def test_nor_does_a_logger_get_one_with_the_hyperparameters():
+    class Logged(m.Plain):
+        def __init__(self, callback):
+            super().__init__()
+            self.save_hyperparameters()
+
+    logger, data = CSVLogger("logs"), vectors()
+    make_trainer(callback := monitor(probe=data), logger=logger, max_epochs=1).fit(Logged(callback), loader())
+    logged = yaml.unsafe_load(Path(logger.log_dir, "hparams.yaml").read_text())["callback"]
+    assert steps(callback) == [0, 4]
+    with pytest.raises(ValueError, match="Pass a new callback"):
+        make_trainer(logged).fit(m.Plain(), loader())
 
 
 def test_a_callback_that_is_pickled_for_another_machine_keeps_its_probe():

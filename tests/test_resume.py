@@ -145,3 +145,22 @@ def test_a_stored_state_still_opens(version):
         now, stored = tracker.measure(), tracker.history[1]
         later = {name for row in now.scalars.values() for name in row} - set(stored.scalars["net.relu2"])
         assert_same_scalars(now, stored, 1e-4, but=later)
+
+
+def fit_and_resume_early(data, **options):
+    for resume in (None, "saved/step=2.ckpt"):
+        saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=2, save_top_k=-1, enable_version_counter=False)
+        trainer = make_trainer(callback := monitor(**options), saver, max_epochs=2, enable_checkpointing=True)
+        trainer.fit(m.Plain(m.mlp(4)), *data, ckpt_path=resume)
+    return callback
+
+
+def test_a_resume_before_the_check_of_the_training_data_makes_it():
+    x, y = m.blobs(1, 128)
+    resumed = fit_and_resume_early([loader(m.blobs(), 32, shuffle=True), loader((x, (y + 1) % 4))])
+    assert "label_mismatch" in [finding.kind for finding in resumed.findings]
+
+
+def test_a_resume_before_a_streams_probe_was_complete_says_that_the_start_is_lost():
+    with pytest.warns(GeometryWarning, match="start anew, since the checkpoint was saved before the first"):
+        assert steps(fit_and_resume_early([loader(m.Stream())]))[0] == 2

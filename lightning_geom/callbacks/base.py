@@ -11,6 +11,7 @@ from torch.utils.data import Dataset
 from typing_extensions import override
 
 from lightning_geom._errors import ProbeError
+from lightning_geom.callbacks import internals
 from lightning_geom.callbacks.runtime import check_strategy
 from lightning_geom.callbacks.spawn_results import SpawnResults
 from lightning_geom.measurement.options import Options
@@ -105,8 +106,9 @@ class GuardedCallback(Callback, pytorch_lightning.Callback):  # type: ignore[mis
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._number = 1 + self._peers(trainer).index(self)
         self._faults.is_rank_zero = trainer.is_global_zero
-        hyperparameters = [dict(owner.hparams) for owner in (pl_module, trainer.datamodule) if owner is not None]
-        self._is_hyperparameter = any(leaf is self for leaf in tree_leaves(hyperparameters))
+        for leaf in tree_leaves([internals.hyperparameters(owner) for owner in (pl_module, trainer.datamodule)]):
+            if isinstance(leaf, GuardedCallback):
+                leaf._is_hyperparameter = True
         check_strategy(trainer, type(self).__name__)
 
     @override

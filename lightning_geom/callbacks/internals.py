@@ -50,6 +50,11 @@ def checks_this_batch(callback: Any, trainer: Trainer) -> bool:
     return bool(trainer.strategy.broadcast(waited >= callback._train_time_interval.total_seconds()))
 
 
+def hyperparameters(owner: Any) -> list[dict[str, Any]]:
+    """Return those of a module or DataModule that checkpoints get, and the copy of them that loggers get."""
+    return [] if owner is None else [dict(owner.hparams), dict(getattr(owner, "_hparams_initial", {}))]
+
+
 def logged_hyperparameters(owner: Any) -> dict[str, Any]:
     """Return those of a module or DataModule, unless `save_hyperparameters(logger=False)` keeps them from loggers."""
     return dict(owner.hparams) if getattr(owner, "_log_hyperparams", False) else {}

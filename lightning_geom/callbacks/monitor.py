@@ -110,6 +110,7 @@ class GeometryMonitor(Adapter, GuardedCallback):  # type: ignore[misc]
         state = upgraded_monitor(state)
         super().__setstate__(state)
         self._import(state)
+        self._results.is_loaded = False
 
     @property
     @override
@@ -159,8 +160,10 @@ class GeometryMonitor(Adapter, GuardedCallback):  # type: ignore[misc]
 
     def _continues(self, trainer: Trainer) -> bool:
         """Return whether this fit carries on where the history ends."""
-        if self._stage != "fit" or not self.history or self._model_id not in (None, id(trainer.lightning_module)):
+        if self._stage != "fit" or self._model_id not in (None, id(trainer.lightning_module)):
             return False
+        if not self.history:
+            return trainer.global_step > 0 and self._results.is_loaded
         return trainer.global_step > 0 and trainer.global_step >= self.history[-1].step
 
     def _start(self, trainer: Trainer) -> None:

@@ -40,7 +40,7 @@ def classes(run: Evidence) -> str | None:
 
 def training_batches(run: Evidence) -> str | None:
     if run.training is None:
-        return 'needs training batches, which a Tracker takes from `extra_probes={"train": ...}`'
+        return 'needs the first training batches, or for a Tracker `extra_probes={"train": ...}`'
     return None if run.training.samples >= ENOUGH_SAMPLES else f"needs {ENOUGH_SAMPLES} training samples"
 
 

@@ -18,7 +18,10 @@ from lightning_geom.storage.files import GivenPath
 
 @dataclass(frozen=True)
 class Progress:
-    """How far training is. `logger_step` counts updates, as the loggers' axis does, and `step` may count optimisers."""
+    """How far training is. `epoch` counts from 0.
+
+    `logger_step` counts updates, as the loggers' axis does, and `step` may count optimisers.
+    """
 
     step: int
     epoch: int
@@ -48,7 +51,7 @@ def check_probe(probe: Any, name: str) -> None:
 
 
 class Loop(ABC):
-    """One run of a training loop. Only `place` and `data` have no default.
+    """One run of a training loop. A default stands for "not known", and costs what needs the answer.
 
     Attributes:
         suffix: What tells this monitor's folder and keys from those of another of the same loop, such as "-2".
@@ -112,7 +115,8 @@ class Loop(ABC):
     def publish(self, keys: Keys, history: list[Snapshot], has_failed: bool) -> None:  # noqa: B027
         """Offer a probe's latest values to other callbacks, on every rank."""
 
-    def stop(self) -> None:  # noqa: B027
+    @abstractmethod
+    def stop(self) -> None:
         """End training after the present step. Every rank calls it."""
 
     def say(self, text: str) -> None:

@@ -22,6 +22,7 @@ class Results:
 
     Attributes:
         heading: The run's name, settings and status.
+        is_loaded: Whether they come from a checkpoint.
         outputs: By probe, on the rank that writes.
         dirpath: Where the files go: a `Path`, a string for a URL, or None.
     """
@@ -42,6 +43,7 @@ class Results:
         self.trackers = {name: ProbeTracker(self.faults.for_probe(name) if name else self.faults) for name in names}
         self.state = RunState({name: tracker.state for name, tracker in self.trackers.items()}, last_scheduled=step)
         self.outputs: dict[str, Outputs] = {}
+        self.is_loaded = False
 
     @property
     def main(self) -> ProbeTracker:
@@ -89,4 +91,5 @@ class Results:
         self.state.probes = {name: self.state.probes.get(name) or State() for name in self.trackers}
         for name, tracker in self.trackers.items():
             tracker.load(self.state.probes[name])
+        self.is_loaded = True
         self.outputs = {}

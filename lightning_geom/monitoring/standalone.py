@@ -112,6 +112,10 @@ class _PlainLoop(Loop):
         return training_settings(self.runtime)
 
     @override
+    def stop(self) -> None:
+        raise AssertionError("A Tracker has no `stop_on`.")
+
+    @override
     def validates_on_training_data(self) -> bool:
         return self._is_same_data
 

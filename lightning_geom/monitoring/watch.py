@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from typing import Any
 
+from lightning_geom._errors import Note
 from lightning_geom.monitoring.copying import Feed, TrainingCheck
 from lightning_geom.monitoring.loop import Loop, Place, Progress
 from lightning_geom.monitoring.options import argument_of
@@ -22,12 +23,15 @@ from lightning_geom.storage.writer import read_copies
 
 log = logging.getLogger("lightning_geom")
 
+_UNMEASURED_START = "the checkpoint was saved before the first measurement, as while a probe is still being copied"
+
 
 class Watch:
     """Measures all probes at the same steps, reviews them, and sends the results on. It adds to `results`.
 
     An adapter calls `begin`, then `offer` with each batch and `after_step` after each, and at last `finish` or
-    `abandon`, and `close`. Every rank must make the same calls, but for `offer` and `abandon`.
+    `abandon`, and `close`. The other methods are optional. Every rank must make the same calls, but for `offer` and
+    `abandon`.
 
     Attributes:
         progress: How far training is.
@@ -103,8 +107,7 @@ class Watch:
     def _new_training_check(self) -> TrainingCheck | None:
         results, loop = self._results, self.loop
         is_read = bool(set(TrainingCheck.KINDS) - set(self._options.ignored_kinds))
-        is_resumed = bool(results.main.history) and self.progress.step > 0
-        if loop.stage != "fit" or not is_read or is_resumed or results.state.training is not None:
+        if loop.stage != "fit" or not is_read or results.state.training is not None:
             return None
         if loop.is_trainer:
             return TrainingCheck(loop, results.main, self._options, None)
@@ -119,6 +122,8 @@ class Watch:
         self._reviewed = self._evidence_counts()
         state = self._results.state
         resumed, state.unfinished = state.unfinished, None
+        if self._results.is_loaded and not self._results.main.history and self.progress.step > 0:
+            self._results.faults.note([Note(f"The curves start anew, since {_UNMEASURED_START}")])
         for probe in self._probes:
             probe.take_up_checkpoint()
             if resumed is not None and resumed.step == self.progress.step:

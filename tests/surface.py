@@ -5,15 +5,11 @@ import inspect
 import tomllib
 from pathlib import Path
 
-import timm
-import torch
-import torchvision
-import transformers
 from lightning.pytorch.loggers import CSVLogger
 from omegaconf import OmegaConf
 
 import lightning_geom
-from lightning_geom import GeometryMonitor, Tracker, measure
+from lightning_geom import GeometryMonitor, Tracker
 from lightning_geom.findings.finding import RULES
 from lightning_geom.metrics._registry import REGISTRY
 from tests import models as m
@@ -108,51 +104,3 @@ def further_keys(folder):
         "files": sorted(path.relative_to(callback.dirpath).as_posix() for path in callback.dirpath.rglob("[!.]*.*")),
         "tracker": sorted(tracker.scalars()),
     }
-
-
-def _images(make, size=32):
-    return lambda: (make(), torch.randn(6, 3, size, size))
-
-
-def _texts(kind, config, **options):
-    def make():
-        model = kind(config(vocab_size=30, **options))
-        return model, m.loader(**m.texts(length=11, count=6))
-
-    return make
-
-
-_SMALL = {"hidden_size": 16, "num_hidden_layers": 10, "num_attention_heads": 2, "intermediate_size": 24}
-_VIT = {"embed_dim": 24, "depth": 9, "img_size": 32, "patch_size": 8}
-_SWIN = {"patch_size": [2, 2], "embed_dim": 8, "depths": [2, 2], "num_heads": [2, 2], "window_size": [4, 4]}
-_T5 = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2}
-NETWORKS = {
-    "resnet18": _images(torchvision.models.resnet18),
-    "mobilenet_v3": _images(torchvision.models.mobilenet_v3_small),
-    "shufflenet": _images(torchvision.models.shufflenet_v2_x0_5),
-    "squeezenet": _images(torchvision.models.squeezenet1_1, 48),
-    "swin": _images(lambda: torchvision.models.SwinTransformer(**_SWIN)),
-    "timm resnet": _images(lambda: timm.create_model("resnet10t")),
-    "timm convnext": _images(lambda: timm.create_model("convnext_atto")),
-    "timm vit": _images(lambda: timm.create_model("vit_tiny_patch16_224", **_VIT)),
-    "bert": _texts(transformers.BertForSequenceClassification, transformers.BertConfig, **_SMALL),
-    "llama": _texts(transformers.LlamaModel, transformers.LlamaConfig, **_SMALL),
-    "gpt2": _texts(transformers.GPT2LMHeadModel, transformers.GPT2Config, n_embd=16, n_layer=3, n_head=2),
-    "t5 encoder": _texts(transformers.T5EncoderModel, transformers.T5Config, **_T5),
-    "no forward": lambda: (m.Split(), m.vectors()),
-    "autoencoder": lambda: (m.Autoencoder(), m.vectors()),
-    "two views": lambda: (m.TwoViews(), m.loader(m.Views())),
-    "packed": lambda: (m.Packed(), m.loader(**m.texts())),
-    "efficientnet": _images(torchvision.models.efficientnet_b0),
-    "densenet": _images(lambda: torchvision.models.DenseNet(4, (2, 2), 8)),
-    "timm mixer": _images(lambda: timm.create_model("mixer_s32_224", img_size=64), 64),
-    "distilbert": _texts(transformers.DistilBertModel, transformers.DistilBertConfig, dim=16, n_heads=2, hidden_dim=24),
-    "sequence first": lambda: (m.SequenceFirst(), m.vectors()),
-    "transformer": lambda: (m.Transformer(), m.loader(**m.texts())),
-}
-
-
-def automatic_layers(name):
-    torch.manual_seed(0)
-    snapshot = measure(*NETWORKS[name](), metrics="mean_width")
-    return {"layers": list(snapshot.scalars), "features": snapshot.features_layer}

@@ -3,6 +3,7 @@
 import pytest
 
 from tests import test_setups, test_steps, zoo
+from tests.conftest import PRETENDED, REAL
 from tests.contract import check_contract, outcome
 
 SETUPS = test_setups.SETUPS | test_steps.SETUPS | zoo.SETUPS
@@ -20,7 +21,19 @@ CANNOT_RUN = {
 }
 
 
-@pytest.mark.parametrize("name", SETUPS)
+def cases():
+    """Yield every set-up on each real device, and on the two pretended ones in turn.
+
+    A set-up puts planning and reading to the test, which treat both alike. Where a device's own limits come in, as
+    with precision, it runs on both.
+    """
+    for number, (name, setup) in enumerate(SETUPS.items()):
+        needs_both = name in CANNOT_RUN or "precision" in setup.trainer
+        for device in REAL + (PRETENDED if needs_both else [PRETENDED[number % 2]]):
+            yield pytest.param(*device.values, name, marks=device.marks)
+
+
+@pytest.mark.parametrize(("device", "name"), list(cases()), indirect=["device"])
 def test_training_is_untouched_and_measured(name, device, request):
     if reason := CANNOT_RUN.get(name, {}).get(request.node.callspec.params["device"]):
         with pytest.raises(Exception, match=r"device|float64|CUDA"):

@@ -1,6 +1,7 @@
 """Memory limits, batch sizes, and draws that do not grow with the data."""
 
 import itertools
+import math
 import re
 import tracemalloc
 
@@ -191,5 +192,6 @@ def test_the_reference_of_cka_counts_towards_the_limit():
 
     tracker = Tracker(net, vectors(512), metrics="cka_to_start")
     tracker.measure()
-    stored = sum(len(layer["data"]) for layer in tracker.state_dict()["sealed_start"].values())
+    # The limit allows for single precision, which a layer with an outlier keeps.
+    stored = sum(4 * math.prod(layer["shape"]) for layer in tracker.state_dict()["sealed_start"].values())
     assert 2 * stored < needed("cka_to_start") - needed("scale") < 2.6 * stored

@@ -298,7 +298,7 @@ def test_the_summary_accounts_for_every_kind(caplog):
     text, checks = summary(caplog), load_run(callback.dirpath).checks
     assert {*checks, *kinds(callback)} == set(RULES) and all(kind in text for kind in RULES)
     assert 'dead_units, collapse: needs the default quantities: add "default" to `metrics`' in text
-    assert "needs a Trainer's validation data" in text and "leak: is in `ignore`" in text
+    assert "needs validation data as the probe" in text and "leak: is in `ignore`" in text
     assert checks["wrong_loss_input"] == "" and "No findings" not in text and "a constant guess gets 0.25" in text
 
 
@@ -335,7 +335,7 @@ def test_a_fit_that_is_stopped_at_once_blames_no_data(caplog):
     model.net.append(nn.Softmax(1))
     fit(model, blobs(), blobs(1), 5, stop_on=["wrong_loss_input"])
     said = " ".join(caplog.text.split())
-    assert "needs the first batches of a Lightning fit" in said and "not compared" not in said
+    assert "needs the first training batches" in said and "not compared" not in said
 
 
 def test_weights_have_moved_though_their_schedule_ends_at_zero():

@@ -5,7 +5,6 @@ from itertools import pairwise
 
 import pytest
 import torch
-from lightning_geom.probing.reading.layout import Layout
 from torch import nn
 
 from lightning_geom.probing.planning.inputs import InputFinder
@@ -15,6 +14,7 @@ from lightning_geom.probing.planning.selection import select_layers
 from lightning_geom.probing.planning.specs import SpecBuilder
 from lightning_geom.probing.planning.teachers import idle_twins
 from lightning_geom.probing.reading.hooks import CallId, Place
+from lightning_geom.probing.reading.layer_spec import Layout
 from tests.traces import Block, chain, trials_of
 
 

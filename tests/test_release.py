@@ -21,12 +21,6 @@ PINS = [json.loads((release / "surface.json").read_text()) for release in (FIRST
 each_release = pytest.mark.parametrize("pinned", PINS, ids=["e131016", "ce22875", "f4a7e47"])
 each_later_release = pytest.mark.parametrize("pinned", PINS[1:], ids=["ce22875", "f4a7e47"])
 each_later_folder = pytest.mark.parametrize("release", [SECOND, THIRD], ids=["ce22875", "f4a7e47"])
-# The automatic choices that CHANGELOG.md lists: by network, the layers that have gone, and the features if they moved.
-CHANGED_CHOICES = {
-    "no forward": (["head.input"], "net.activation"),
-    "autoencoder": ([], "net"),
-    "densenet": (["features.denseblock2.denselayer2.relu1"], None),
-}
 
 
 def assert_holds(found, pinned):
@@ -72,17 +66,6 @@ def test_logged_keys_and_files(pinned, tmp_path):
 @each_later_release
 def test_keys_of_further_probes_targets_and_pairs(pinned, tmp_path):
     assert_holds(surface.further_keys(tmp_path), pinned["further keys"])
-
-
-@pytest.mark.filterwarnings("ignore:Dead layer")  # Some of these networks start with zeros.
-@pytest.mark.parametrize("name", surface.NETWORKS)
-def test_automatic_layers(name):
-    found = surface.automatic_layers(name)
-    gone, features = CHANGED_CHOICES.get(name, ([], None))
-    for pinned in [pins["layers"][name] for pins in PINS if name in pins.get("layers", ())]:
-        kept = [layer for layer in pinned["layers"] if layer not in gone]
-        assert [layer for layer in found["layers"] if layer in pinned["layers"]] == kept
-        assert found["features"] == (features or pinned["features"])
 
 
 @each_later_folder

@@ -94,9 +94,13 @@ class Outputs:
     def folder(self) -> Location | None:
         return None if self._writer is None else self._writer.folder
 
-    def _with_warnings(self, run: Run) -> Run:
-        """Return the run with the warnings that writing it has given."""
-        return replace(run, warnings=list(dict.fromkeys([*run.warnings, *self._faults.warnings])))
+    def _as_stored(self, run: Run) -> Run:
+        """Return the run under the name that it is stored by, with the warnings that writing it has given."""
+        return replace(
+            run,
+            name=self._keys.probe or run.name,
+            warnings=list(dict.fromkeys([*run.warnings, *self._faults.warnings])),
+        )
 
     def _writing(self) -> AbstractContextManager[None]:
         return self._faults.tolerating(f"Writing to {self.folder}")
@@ -110,7 +114,7 @@ class Outputs:
             return
         with self._writing():
             before = self._writer.folder
-            self._writer.write(self._with_warnings(run))
+            self._writer.write(self._as_stored(run))
             if self._writer.folder != before:
                 self._faults.note([Note(f"Another run took {before}, so this one goes on in {self._writer.folder}")])
 
@@ -154,7 +158,7 @@ class Outputs:
             for sink in self._sinks:
                 with self._logging(sink):
                     sink.alert(new, step)
-                    sink.findings(self._with_warnings(run), step)
+                    sink.findings(self._as_stored(run), step)
         if time.monotonic() - self._drawn_at > _REPORT_SECONDS:
             self._timed_drawings += 1
             # Loggers keep every version, so they get only drawings 1, 2, 4, 8 and so on.
@@ -189,7 +193,7 @@ class Outputs:
         self._drawn_at = time.monotonic()
         if not run.history and not run.findings:
             return
-        run = self._with_warnings(run)
+        run = self._as_stored(run)
         sinks = [sink for sink in self._sinks if sink.draws and to_loggers]
         self.store(run)
         if run.findings or run.warnings:

@@ -9,7 +9,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
-from tests.pretended.placement import is_on_device, tensors_in
+from tests.pretended.placement import is_on_device, put_on_device, tensors_in
 
 _COLLECTIVES = ("all_reduce", "reduce", "broadcast", "scatter", "gather", "all_gather", "all_gather_into_tensor")
 
@@ -35,6 +35,21 @@ def _refusing(collective, calls):
     return call
 
 
+def _as_tensor(storage):
+    with torch._C.DisableTorchFunction():
+        return torch.empty(0, dtype=torch.uint8).set_(storage)
+
+
+def _location_tag(storage):
+    return "cuda:0" if is_on_device(_as_tensor(storage)) else "cpu"
+
+
+def _to_device(storage, *, device):
+    assert device.type == "cuda"
+    put_on_device(_as_tensor(storage))
+    return storage
+
+
 @contextmanager
 def pretended_nccl():
     """Inside, the backend calls itself NCCL, so that Lightning evaluates in inference mode. Yields the calls made."""
@@ -44,6 +59,9 @@ def pretended_nccl():
             stack.enter_context(patch.object(dist, name, _refusing(getattr(dist, name), calls)))
         stack.enter_context(patch.object(dist, "get_backend", lambda *_: "nccl"))
         stack.enter_context(patch.object(dist, "barrier", lambda *_, **__: barrier()))
+        # What ranks send is serialised by torch, which must take the pretended device's storages for real ones.
+        stack.enter_context(patch("torch.serialization.location_tag", _location_tag))
+        stack.enter_context(patch.object(torch.UntypedStorage, "to", _to_device))
         yield calls
 
 

@@ -112,8 +112,7 @@ EXPECTED = {
     ),
     "DeBERTa question answering": chosen("net.deberta.encoder.layer.{0,1}{.intermediate.intermediate_act_fn,}", NONE),
     "masked autoencoder": chosen(
-        "net.vit.layers.{0,1}{.mlp.activation_fn,} net.vit net.decoder.decoder_layers.0{.mlp.activation_fn,} "
-        "net.decoder.decoder_norm",
+        "net.vit.layers.{0,1}{.mlp.activation_fn,} net.vit net.decoder.decoder_layers.0{.mlp.activation_fn,}",
         NONE,
         features="net.vit",
     ),

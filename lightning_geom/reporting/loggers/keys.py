@@ -30,7 +30,7 @@ class Keys:
         suffix: str = "",
     ) -> None:
         self._names = [log] if isinstance(log, str) else list(log)
-        self._probe = probe
+        self.probe = probe
         self._rename = rename
         self._overview_prefix = f"geometry{suffix}_overview/"
         measured = [name for entry in metrics for name in entry.names]
@@ -58,14 +58,14 @@ class Keys:
 
     def _scalars(self, snapshot: Snapshot, prefix: str, is_wanted: Callable[[str], bool]) -> dict[str, float]:
         return {
-            prefix + "/".join(filter(None, (quantity, self._probe, self._rename(layer)))): value
+            prefix + "/".join(filter(None, (quantity, self.probe, self._rename(layer)))): value
             for layer, row in snapshot.scalars.items()
             for quantity, value in row.items()
             if is_wanted(quantity)
         }
 
     def _overview(self, values: dict[str, float]) -> dict[str, float]:
-        return {} if self._probe else {self._overview_prefix + name: value for name, value in values.items()}
+        return {} if self.probe else {self._overview_prefix + name: value for name, value in values.items()}
 
     def logged_scalars(self, snapshot: Snapshot, prefix: str = KEY_PREFIX) -> dict[str, float]:
         """Return the quantities that `log` asks for, at each layer."""

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
+from statistics import median
 from typing import Any
 
 import torch
@@ -51,10 +52,13 @@ class HookClock(Callback):
     def _timed(self, hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self.in_all += self._bench.seconds(partial(hook, *args, **kwargs))
 
+    def time_hooks(self, callback: Callback) -> None:
+        for name in (name for name in dir(Callback) if name.startswith("on_")):
+            setattr(callback, name, partial(self._timed, getattr(callback, name)))
+
     def on_train_start(self, trainer: Any, _: Any) -> None:
         for callback in (callback for callback in trainer.callbacks if isinstance(callback, self._kinds)):
-            for name in (name for name in dir(Callback) if name.startswith("on_")):
-                setattr(callback, name, partial(self._timed, getattr(callback, name)))
+            self.time_hooks(callback)
         self.first_batch = self._bench.now()
 
     def on_train_epoch_start(self, *_: Any) -> None:
@@ -147,10 +151,16 @@ class _Perceptron(LightningModule):
 
 
 def short_epochs(bench: Bench) -> Iterator[Row]:
-    """Whole fits, with the drawing at their end."""
-    monitor = GeometryMonitor()
-    bare, watched = bench.race(3, partial(_digits_fit, []), partial(_digits_fit, [monitor]))
+    """Whole fits, with the drawing at their end. Medians, since the shorter fit is likelier to catch a fast spell."""
+    whole, by_hooks = [], []
+    for _ in range(7):
+        monitor, clock = GeometryMonitor(), HookClock(bench)
+        clock.time_hooks(monitor)
+        bare, watched = bench.seconds(partial(_digits_fit, [])), bench.seconds(partial(_digits_fit, [monitor]))
+        whole.append(watched / bare)
+        by_hooks.append(watched / (watched - clock.in_all))
     yield Row(
         "100 epochs of a 64-256-256-10 MLP on the digits, in batches of 50, with TensorBoard and no options",
-        f"{watched / bare:.2f}x ({watched:.3g} s against {bare:.3g} s), with {len(monitor.history)} measurements",
+        f"{median(whole):.2f}x the unwatched fit ({min(whole):.2f} to {max(whole):.2f}); {median(by_hooks):.2f}x by "
+        f"the time in its hooks; {len(monitor.history)} measurements",
     )

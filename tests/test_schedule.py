@@ -16,7 +16,7 @@ from tests import models as m
 from tests.frameworks import TRAINERS, Job
 from tests.models import monitor, steps
 
-SPARSE_EPOCHS = [*range(1, 21), 24, 29, 35, 42, 51, 62, 75, 90]
+SPARSE_EPOCHS = [*range(1, 21), 26, 34, 45, 59, 77]
 
 
 class SizedLoop:
@@ -62,7 +62,7 @@ def test_epochs_of_20_probes_or_of_unknown_size_are_all_measured(given):
 @pytest.mark.parametrize("framework", TRAINERS)
 @pytest.mark.parametrize(
     ("samples", "last", "expected"),
-    [(7200, 210, [0, 26, 78, 210]), (32, 30, [0, *SPARSE_EPOCHS[:22], 30])],
+    [(7200, 210, [0, 26, 78, 210]), (32, 30, [0, *SPARSE_EPOCHS[:21], 30])],
     ids=["part of a long epoch", "short epochs"],
 )
 def test_both_trainers_follow_it(framework, samples, last, expected):

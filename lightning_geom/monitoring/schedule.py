@@ -14,7 +14,7 @@ _EARLIEST_STEP = 100
 _STEP_GROWTH = 3
 # After this many epochs, those with fewer samples than as many probes are measured at growing distances.
 _DENSE_EPOCHS = 20
-_EPOCH_GROWTH = 1.2
+_EPOCH_GROWTH = 1.3
 # Up to a third of the measurements, and at most this many, go to the doubling steps at the start.
 _DOUBLINGS = 8
 # Where the end is not known, the run is taken to last for this many more measurements.

@@ -2,6 +2,8 @@
 
 import textwrap
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -112,9 +114,12 @@ class TensorBoardSink(Sink):
             )
 
     def figures(self, run: Run, drawings: list[Drawing], scalars: dict[str, float], step: int) -> None:
-        for drawing in drawings:
-            image = np.asarray(drawing.image)
-            self.logger.experiment.add_image(f"{self.section}/{drawing.name}", image, step, dataformats="HWC")
+        add_image = partial(self.logger.experiment.add_image, global_step=step, dataformats="HWC")
+        # Compressing an image takes as long as rendering the next, and needs no interpreter meanwhile.
+        with ThreadPoolExecutor(1) as writer:
+            sent = [writer.submit(add_image, f"{self.section}/{one.name}", np.asarray(one.image)) for one in drawings]
+        for each in sent:
+            each.result()
         self.logger.experiment.flush()
 
     def findings(self, run: Run, step: int) -> None:

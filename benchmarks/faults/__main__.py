@@ -16,7 +16,7 @@ from benchmarks.faults.planted import Expected
 from benchmarks.faults.training import train
 from lightning_geom import Finding
 from lightning_geom.reporting import Run, load_run
-from lightning_geom.storage.reader import replayed_findings
+from lightning_geom.storage.run import reviewed
 
 
 def _train_all(half: Half, data: Data, out: Path) -> list[Path]:
@@ -55,7 +55,7 @@ def main() -> None:
     named, single, alarms = [], [], []
     for folder in _train_all(HALVES[arguments.half], Data(arguments.data), arguments.out / arguments.half):
         run, expected = load_run(folder), json.loads((folder / "expected.json").read_text())
-        findings = replayed_findings(run)
+        findings = reviewed(run).findings
         if expected is None:
             alarms.append(bool(findings))
         else:

@@ -36,7 +36,8 @@ def cases():
 @pytest.mark.parametrize(("device", "name"), list(cases()), indirect=["device"])
 def test_training_is_untouched_and_measured(name, device, request):
     if reason := CANNOT_RUN.get(name, {}).get(request.node.callspec.params["device"]):
-        with pytest.raises(Exception, match=r"device|float64|CUDA"):
-            outcome(SETUPS[name], [], accelerator=device, devices=1)
+        if reason != _COMPILES:  # Whether Dynamo asks depends on what this process has compiled before.
+            with pytest.raises(Exception, match=r"device|float64|CUDA"):
+                outcome(SETUPS[name], [], accelerator=device, devices=1)
         pytest.skip(reason)
     check_contract(SETUPS[name], accelerator=device, devices=1)

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.harness import Bench, Row
 from lightning_geom import measure
-from lightning_geom.reporting.page.noise import WITH_KNOWN_NOISE, standard_error
+from lightning_geom.reporting.noise import WITH_KNOWN_NOISE, standard_error
 
 _PROBES = 19
 _SIZE = 512

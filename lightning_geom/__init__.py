@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from lightning_geom.auditing.api import audit
     from lightning_geom.callbacks.monitor import GeometryMonitor
     from lightning_geom.callbacks.scan import BoundaryScan
-    from lightning_geom.findings.finding import Finding
+    from lightning_geom.findings.finding import Finding, FindingError
     from lightning_geom.measurement.snapshot import Snapshot
     from lightning_geom.metrics._registry import LayerView, register_quantity
     from lightning_geom.monitoring.comparison import compare
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BoundaryScan",
     "Finding",
+    "FindingError",
     "GeometryMonitor",
     "GeometryWarning",
     "LayerView",
@@ -38,6 +39,7 @@ __all__ = [
 _HOMES = {
     "BoundaryScan": "callbacks.scan",
     "Finding": "findings.finding",
+    "FindingError": "findings.finding",
     "GeometryMonitor": "callbacks.monitor",
     "GeometryWarning": "_errors",
     "Snapshot": "measurement.snapshot",

@@ -18,9 +18,9 @@ from torch.utils.data import TensorDataset
 from lightning_geom import GeometryMonitor, GeometryWarning, Snapshot, Tracker, compare, measure, reporting
 from lightning_geom.metrics._registry import REGISTRY
 from lightning_geom.reporting import Run, load_run
+from lightning_geom.reporting.noise import WITH_KNOWN_NOISE, standard_error
 from lightning_geom.reporting.page.differences import overlay
 from lightning_geom.reporting.page.explanations import explain
-from lightning_geom.reporting.page.noise import WITH_KNOWN_NOISE, standard_error
 from tests import models as m
 from tests.models import blobs, csv_rows
 from tests.test_findings import Model, fit

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from typing_extensions import override
@@ -137,6 +138,15 @@ class TrainerLoop(Loop):
     def update_samples(self) -> float:
         batches: int = self._trainer.accumulate_grad_batches * self._trainer.world_size
         return (self.batch_size("train") or math.inf) * batches
+
+    @override
+    def training_samples(self) -> float:
+        sizes = [sized_len(data) for data in loaders.data_sets(self._trainer)]
+        return sizes[0] or math.nan if len(sizes) == 1 else math.nan
+
+    @override
+    def schedulers(self) -> list[Any]:
+        return [config.scheduler for config in self._trainer.lr_scheduler_configs if config.interval == "step"]
 
     @override
     def training_sources(self) -> list[Any]:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from typing_extensions import override
 
@@ -60,7 +61,8 @@ class GeometryMonitor(Adapter, GuardedCallback):  # type: ignore[misc]
         dirpath: Where files go. By default `geometry/` in the run's log folder.
         report: Whether to draw `report.html` and the loggers' figures.
         ignore: Kinds of finding to leave out.
-        stop_on: Kinds of finding that stop training, as `EarlyStopping` would.
+        stop_on: Kinds of finding that stop training, as `EarlyStopping` would, or `"all"`.
+        fail_on: Kinds of finding that raise `FindingError` once the files are written, or `"all"`.
         verbose: Whether to print the start message and the closing summary. Findings and warnings come either way.
         strict: Raise when something fails, instead of warning.
         seed: The only source of the monitor's randomness.
@@ -196,6 +198,13 @@ class GeometryMonitor(Adapter, GuardedCallback):  # type: ignore[misc]
         if self._watch is not None:
             self._watch.begin()  # A run that resumes inside an epoch does not start one.
             self._watch.offer(batch, "train")
+
+    @override
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
+        if self._watch is not None and self._watch.observer is not None:
+            scaler = getattr(trainer.precision_plugin, "scaler", None)  # It has scaled the loss by now.
+            scale = None if scaler is None else scaler.scale(torch.ones((), device=loss.device))
+            self._watch.observer.see_loss(loss, trainer.optimizers, scale)
 
     @override
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:

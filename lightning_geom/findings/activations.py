@@ -6,11 +6,22 @@ from collections.abc import Collection
 from lightning_geom._errors import counted
 from lightning_geom.findings import requirements
 from lightning_geom.findings.data import badly_scaled_entrance
-from lightning_geom.findings.finding import Evidence, Symptom, rule
+from lightning_geom.findings.finding import Evidence, Symptom, is_measured, rule
 from lightning_geom.measurement.readings import gain, has_constant_input, layers, radius, ratio, skill, value
 from lightning_geom.measurement.snapshot import Snapshot
 
-_CAUSES = ("input_scale", "data_mismatch", "target_scale", "wrong_loss_input", "unshuffled")
+_CAUSES = (
+    *("input_scale", "data_mismatch", "target_scale", "wrong_loss_input", "unshuffled"),
+    *("bad_targets", "stale_gradients", "learning_rate", "loss_outweighed", "train_eval_gap", "bottleneck"),
+)
+_ORIGINS = {
+    "batch": "The batch of this step held NaN or infinity, and so did its loss. Check the data, and how they are "
+    "prepared.",
+    "loss": "The loss of this step was NaN or infinite, and the step before was sound. Check any logarithm, root or "
+    "division in the model and its loss, and 16-bit overflow.",
+    "gradients": "The loss of this step was finite, but its update put NaN or infinity into the weights. Check for a "
+    "root, a power or a logarithm whose gradient is infinite at 0, also behind a mask.",
+}
 # Some networks start with zeros on purpose, and need a few updates.
 _FIRST_STEPS = 5
 
@@ -37,8 +48,21 @@ def _leaves_its_block(run: Evidence, found: Collection[str]) -> bool:
     return any(layer not in run.now.inner for layer in found)
 
 
-@rule(spreads=True, needs=[requirements.quantities("rms", "mean_width")])
+def _can_see_nan(run: Evidence) -> str | None:
+    lacking = is_measured(run) or requirements.quantities("rms", "mean_width")(run)
+    return lacking if requirements.watched_steps(run) else None
+
+
+@rule("bad_targets", spreads=True, needs=[_can_see_nan], reads_snapshots=False)
 def non_finite(run: Evidence) -> Symptom | None:
+    in_layers = None if is_measured(run) else _non_finite_layers(run)
+    found = run.steps.non_finite
+    if not found or (in_layers and run.now.step < found["step"]):
+        return in_layers
+    return Symptom(in_layers.layers if in_layers else [], _ORIGINS[found["origin"]], step=found["step"])
+
+
+def _non_finite_layers(run: Evidence) -> Symptom | None:
     rows = run.now.scalars.items()
     found = [layer for layer, row in rows if any(math.isnan(row.get(name, 0)) for name in ("rms", "mean_width"))]
     training = run.training.inputs if run.training else {}

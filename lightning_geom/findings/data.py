@@ -16,6 +16,7 @@ _MOST_NORMALISED, _MOST_NEGATIVE_NORMALISED = 200, 400
 _LEAST_CHANGES, _FEWER_CHANGES = 20, 3
 _SERIES_STEP_RATIO = 0.7
 _LEAST_COPIES = 5
+_LEAST_CONFLICTS, _MOSTLY = 20, 0.9
 _EXACT_RESIDUAL = 1e-8
 
 _BOTH_SPLITS = (requirements.validation_data, requirements.training_batches)
@@ -74,9 +75,29 @@ def data_mismatch(run: Evidence) -> Symptom | None:
     return None
 
 
-@rule("unshuffled", needs=[*_BOTH_SPLITS, requirements.labels, requirements.quantities("knn_accuracy", "knn_r2")])
+def _conflicting_copies(run: Evidence) -> Symptom | None:
+    """Inputs that take few values recur under any labels, but then most samples have many copies."""
+    found = run.training.batches if run.training else {}
+    twins, conflicts = found.get("twins", 0), found.get("conflicting_twins", 0)
+    if run.training is None or conflicts < max(_LEAST_CONFLICTS, _MOSTLY * twins) or found["distinct"] < 0.5:
+        return None
+    return Symptom(
+        ["input"],
+        f"{twins:.0f} of {run.training.samples} training samples have an exact copy, and for {conflicts:.0f} of them "
+        "it has another label. Check that each class reads its own files.",
+    )
+
+
+def _can_judge_labels(run: Evidence) -> str | None:
+    needs = (*_BOTH_SPLITS, requirements.labels, requirements.quantities("knn_accuracy", "knn_r2"))
+    return None if _conflicting_copies(run) else next(filter(None, (need(run) for need in needs)), None)
+
+
+@rule("unshuffled", needs=[_can_judge_labels])
 def labels_uninformative(run: Evidence) -> Symptom | None:
     assert run.training is not None
+    if conflict := _conflicting_copies(run):
+        return conflict
     skills = {layer: (skill(run.training, layer), skill(run.start, layer)) for layer in inputs(run.training)}
     if any(train.share > 2.5 * train.error for train, _ in skills.values()):
         return None

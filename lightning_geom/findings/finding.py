@@ -2,11 +2,12 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from lightning_geom.measurement.readings import on_latest_probe
 from lightning_geom.measurement.snapshot import Snapshot
+from lightning_geom.training.record import StepRecord
 
 
 @dataclass
@@ -37,12 +38,24 @@ class Finding:
         return f"{self.title}, step {self.step}{until}: {self.message}"
 
 
+class FindingError(Exception):
+    """A run has a finding of a kind in `fail_on`, or could not be checked. Its files have been written."""
+
+
 class Symptom(NamedTuple):
-    """`addition` is the part that has only just appeared, long after the rest, and so is a fault of its own."""
+    """What a rule has seen.
+
+    Attributes:
+        addition: The part that has only just appeared, long after the rest, and so is a fault of its own.
+        step: When it began, if that is known more exactly than when it was seen.
+        unless: The kinds that explain this symptom, besides those that explain all of its rule's.
+    """
 
     layers: list[str]
     message: str
     addition: "Symptom | None" = None
+    step: int | None = None
+    unless: tuple[str, ...] = ()
 
 
 def _until(history: Sequence[Snapshot], step: int) -> Sequence[Snapshot]:
@@ -57,12 +70,18 @@ class Evidence:
         history: The main probe's snapshots. There are none of a model that could not be planned for.
         probes: Those of each further probe.
         training: The snapshot of the inputs of some training batches.
+        steps: The record of the real steps.
+        replay: The score of some training batches in evaluation mode, if there was cause to look.
+        has_stopped: Whether measurements have failed since the last snapshot.
     """
 
     step: int
     history: Sequence[Snapshot] = ()
     probes: Mapping[str, Sequence[Snapshot]] = field(default_factory=dict)
     training: Snapshot | None = None
+    steps: StepRecord = field(default_factory=StepRecord)
+    replay: Snapshot | None = None
+    has_stopped: bool = False
 
     def until(self, step: int) -> "Evidence":
         """Return what was known at `step` of the data of that time. Numbers on other samples show no change."""
@@ -71,7 +90,7 @@ class Evidence:
         first_step = own[0].step if len(own) < len(history) else 0
         is_current = self.training is not None and first_step <= self.training.step <= step
         probes = {name: on_latest_probe(_until(each, step)) for name, each in self.probes.items()}
-        return Evidence(step, own, probes, self.training if is_current else None)
+        return replace(self, step=step, history=own, probes=probes, training=self.training if is_current else None)
 
     @property
     def start(self) -> Snapshot:
@@ -87,7 +106,8 @@ class Evidence:
 
 
 Check = Callable[[Evidence], Symptom | None]
-Requirement = Callable[[Evidence], str | None]  # It says what a run lacks for a check, and how to provide that.
+# It says what a run lacks for a check and how to provide that, or with "is for ..." that the check does not apply.
+Requirement = Callable[[Evidence], str | None]
 
 
 class Rule(NamedTuple):
@@ -115,8 +135,13 @@ class Rule(NamedTuple):
 RULES: dict[str, Rule] = {}
 
 
-def _is_measured(run: Evidence) -> str | None:
-    return None if run.history else "needs a measurement, and the warnings say why there is none"
+UNMEASURED = "needs a measurement, and the warnings say why there is none"
+
+
+def is_measured(run: Evidence) -> str | None:
+    if run.history and run.has_stopped:
+        return f"needs measurements after step {run.now.step}, and the warnings say why there are none"
+    return None if run.history else UNMEASURED
 
 
 def rule(
@@ -131,7 +156,7 @@ def rule(
 
     Unless it `reads_snapshots`, it also runs before the first measurement, and for a model that cannot be measured.
     """
-    requirements = (_is_measured, *needs) if reads_snapshots else tuple(needs)
+    requirements = (is_measured, *needs) if reads_snapshots else tuple(needs)
 
     def register(check: Check) -> Check:
         RULES[check.__name__] = Rule(check, explained_by, spreads, requirements, is_by_layer, is_withdrawn)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from lightning_geom._errors import counted, listed
 from lightning_geom.findings import requirements
-from lightning_geom.findings.finding import Evidence, Symptom, rule
+from lightning_geom.findings.finding import Evidence, Symptom, is_measured, rule
 from lightning_geom.measurement.readings import layers, skill
 from lightning_geom.measurement.snapshot import Snapshot
 
@@ -21,7 +21,15 @@ def _waiting_steps(run: Evidence) -> int:
     return _STILL_STEPS if run.now.moved else _SKIPPED_STEPS
 
 
+def _trains_nothing(run: Evidence) -> bool:
+    return run.steps.optimizers > 0 and not any(group["weights"] for group in run.steps.groups)
+
+
 def _can_judge_weights(run: Evidence) -> str | None:
+    if _trains_nothing(run):
+        return None
+    if lacking := is_measured(run):
+        return lacking
     if run.now.observations.get("unowned"):
         return None
     if not run.now.moved and not run.now.still:
@@ -30,8 +38,24 @@ def _can_judge_weights(run: Evidence) -> str | None:
 
 
 # A recipe may hold weights still for its first epoch.
-@rule("non_finite", "scale", "dead_units", "collapse", "input_scale", needs=[_can_judge_weights], is_withdrawn=True)
+@rule(
+    "non_finite",
+    "scale",
+    "dead_units",
+    "collapse",
+    "input_scale",
+    "bad_targets",
+    needs=[_can_judge_weights],
+    is_withdrawn=True,
+    reads_snapshots=False,
+)
 def not_learning(run: Evidence) -> Symptom | None:
+    if _trains_nothing(run):
+        return Symptom(
+            [],
+            "The optimiser has no weight that requires gradients, so nothing is trained. Unfreeze what is meant to "
+            "learn. PEFT loads an adapter frozen, unless it is given `is_trainable=True`.",
+        )
     if unowned := list(run.now.observations.get("unowned", ())):
         return Symptom(
             unowned,

@@ -1,13 +1,16 @@
 """Rules on what the model predicts, beside what its labels and its features allow."""
 
 import math
-from itertools import accumulate
-from statistics import median
+from itertools import accumulate, pairwise
+from statistics import fmean, median
 
+from lightning_geom._errors import counted
 from lightning_geom.findings import requirements
 from lightning_geom.findings.finding import Evidence, Symptom, rule
+from lightning_geom.findings.targets import class_terms
 from lightning_geom.measurement.readings import output_layer, ratio, skill, value
 from lightning_geom.measurement.snapshot import BatchFacts, Snapshot
+from lightning_geom.training.record import StepRecord, guess_loss, mean_loss
 
 # Predictions are judged late in a run that is no smoke test and no slow start, or after a long plateau.
 _LEAST_STEPS, _SLOW_START_STEPS, _LATE, _PLATEAU_STEPS = 100, 300, 0.75, 500
@@ -22,10 +25,14 @@ _TINY_BATCH = 8
 _FAR_AT_START, _FAR_AT_THE_END = 1000, 30
 _LEAST_GAIN = 0.08
 
-_ALL_CAUSES = (
-    *("non_finite", "scale", "dead_units", "collapse", "not_learning", "input_scale", "data_mismatch", "target_scale"),
-    *("labels_uninformative", "label_mismatch", "unshuffled", "wrong_loss_input", "mixed_samples", "dropout_in_eval"),
-    "overfitting",
+_MOST_MODE_GAP = 0.3
+_MOST_NARROW_LOSS, _CLASSES_PER_UNIT = 0.15, 4
+
+CAUSES_IN_THE_LAYERS = ("non_finite", "scale", "dead_units", "collapse", "not_learning", "bottleneck")
+CAUSES_IN_THE_SET_UP = (
+    *("input_scale", "data_mismatch", "target_scale", "labels_uninformative", "label_mismatch", "unshuffled"),
+    *("wrong_loss_input", "mixed_samples", "dropout_in_eval", "overfitting", "bad_targets", "stale_gradients"),
+    *("imbalance", "loss_outweighed", "train_eval_gap", "reads_padding"),
 )
 
 
@@ -138,26 +145,114 @@ def _can_judge_predictions(run: Evidence) -> str | None:
     return None if _is_late(run) else "the score is still poor, but the run may be too young to tell"
 
 
-def _training_state(run: Evidence) -> str:
-    """Return how far the weights have moved and the learning rate, with the advice that follows from them."""
+def _typical_change(run: Evidence) -> float:
     changes = [row["change"] for row in run.now.weights.values() if 0 < row["change"] < math.inf]
-    change = median(changes) if changes else math.nan
-    facts = [f"the weights have typically moved by {change:.2g} of their norm"] if changes else []
-    facts += [f"the learning rate is {run.now.learning_rate:.3g}"] if run.now.learning_rate >= 0 else []
-    state = f"{', and '.join(facts).capitalize()}. " if facts else ""
-    if (batch_size := _tiny_batch(run)) is not None:
-        return f"{state}BatchNorm trains on batches of {batch_size:.0f}: use larger ones, or GroupNorm."
-    if change < _HARDLY_MOVED:
-        return f"{state}That is very little: raise the learning rate, or check its schedule."
-    if _is_improving(run) and not _has_had_setback(run):
-        return f"{state}The score is still rising: train longer, or raise the learning rate of the last layers."
-    return f"{state}Check that the learning rate is not too high, that gradients are cleared, and the loss and labels."
+    return median(changes) if changes else math.nan
 
 
-@rule(*_ALL_CAUSES, needs=[_can_judge_predictions])
-def poor_predictions(run: Evidence) -> Symptom | None:
+def _training_state(run: Evidence) -> str:
+    """Return how far the weights have moved, and the learning rate."""
+    change, rate = _typical_change(run), run.now.learning_rate
+    facts = [f"the weights have typically moved by {change:.2g} of their norm"] if change > 0 else []
+    facts += [f"the learning rate is {rate:.3g}"] if rate >= 0 else []
+    return f" {', and '.join(facts).capitalize()}." if facts else ""
+
+
+def unmoved_failure(run: Evidence) -> str | None:
+    """Return how a run has failed while its weights hardly moved, if it has."""
+    if _can_judge_predictions(run) or not _typical_change(run) < _HARDLY_MOVED:
+        return None
     shortfall = _shortfall(run, run.now)
-    return None if shortfall is None else Symptom([output_layer(run.now)], f"{shortfall}. {_training_state(run)}")
+    return shortfall and f"{shortfall}.{_training_state(run)} That is very little: raise the learning rate."
+
+
+@rule(*CAUSES_IN_THE_LAYERS, *CAUSES_IN_THE_SET_UP, "learning_rate", needs=[_can_judge_predictions])
+def poor_predictions(run: Evidence) -> Symptom | None:
+    if (shortfall := _shortfall(run, run.now)) is None:
+        return None
+    facts = _training_state(run)
+    if (batch_size := _tiny_batch(run)) is not None:
+        facts += f" BatchNorm trains on batches of {batch_size:.0f}."
+    if _is_improving(run) and not _has_had_setback(run):
+        facts += " The score is still rising."
+    return Symptom([output_layer(run.now)], f"{shortfall}.{facts} No check has found a cause.")
+
+
+def _balanced_skill(snapshot: Snapshot) -> float:
+    found = snapshot.predictions
+    if "balanced_accuracy" in found:
+        return _lead(found["balanced_accuracy"], 1 / found["classes"])
+    return snapshot.output.get("r2", math.nan)
+
+
+def _skill_in_training(record: StepRecord) -> float:
+    """Return what `_balanced_skill` gives, for the recent real steps."""
+    for term in class_terms(record)[:1]:
+        recalls = [
+            hits / size for hits, size in zip(term["recent"]["hits"], term["recent"]["sizes"], strict=True) if size
+        ]
+        return _lead(fmean(recalls), 1 / len(recalls))
+    for term in [term for term in record.data_terms[:1] if term["name"] == "mse_loss"]:
+        return 1 - ratio(mean_loss(term["recent"]), guess_loss(term, term["recent"]))
+    return math.nan
+
+
+def trails_training(snapshot: Snapshot, record: StepRecord) -> bool:
+    """Return whether a score in evaluation mode is far below that of the recent real steps."""
+    training = _skill_in_training(record)
+    return training > _MOST_MODE_GAP and training - _balanced_skill(snapshot) > _MOST_MODE_GAP
+
+
+def _can_compare_modes(run: Evidence) -> str | None:
+    if not run.now.observations.get("batch_norm"):
+        return "is for models with BatchNorm"
+    if lacking := requirements.loss_with_target(run) or requirements.late_steps(run):
+        return lacking
+    if math.isnan(_skill_in_training(run.steps)) or not run.now.predictions:
+        return "needs the model's own score, of a few classes or of mse_loss"
+    is_replayed = run.replay is not None and run.replay.step == run.now.step
+    return None if is_replayed or not trails_training(run.now, run.steps) else "needs the first training batches"
+
+
+@rule("non_finite", "data_mismatch", "dropout_in_eval", "unshuffled", needs=[_can_compare_modes], is_withdrawn=True)
+def train_eval_gap(run: Evidence) -> Symptom | None:
+    if run.replay is None or run.replay.step != run.now.step or not trails_training(run.replay, run.steps):
+        return None
+    batch_size = _tiny_batch(run)
+    advice = f"It trains on batches of {batch_size or 0:.0f}: use larger ones, or GroupNorm."
+    return Symptom(
+        [run.now.observations["batch_norm"]["layer"]],
+        f"Training samples get {_skill_in_training(run.steps):.0%} of the way from a guess to a perfect score in "
+        f"training, and {max(_balanced_skill(run.replay), 0):.0%} in evaluation mode, where BatchNorm uses its running "
+        f"statistics. {advice if batch_size else 'Check its momentum, and that each batch is a fair sample.'}",
+    )
+
+
+def _has_many_classes(run: Evidence) -> str | None:
+    return (
+        None if run.now.predictions.get("classes", 0) >= _CLASSES_PER_UNIT else "is for classifiers of several classes"
+    )
+
+
+@rule(
+    *("non_finite", "wrong_loss_input", "bad_targets"),
+    needs=[_has_many_classes, requirements.quantities("knn_accuracy"), requirements.steps(_LEAST_STEPS)],
+    is_withdrawn=True,
+)
+def bottleneck(run: Evidence) -> Symptom | None:
+    now, classes = run.now, run.now.predictions["classes"]
+    if not (now.progress >= _LATE and _own_skill(now) < 0.5):
+        return None
+    for earlier, layer in pairwise(now.scalars):
+        before, after = skill(now, earlier), skill(now, layer)
+        is_narrow = now.widths.get(layer, math.inf) * _CLASSES_PER_UNIT <= classes and now.widths[layer] <= 2
+        if is_narrow and before.share - after.share > max(_MOST_NARROW_LOSS, 4 * before.error):
+            return Symptom(
+                [layer],
+                f"The {classes:.0f} classes are lost here, from {before.text} at {earlier} to {after.text}, and the "
+                f"layer has only {counted(now.widths[layer], 'unit')}. Widen it, or remove it.",
+            )
+    return None
 
 
 def _is_regression(run: Evidence) -> str | None:

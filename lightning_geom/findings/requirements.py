@@ -5,6 +5,9 @@ from lightning_geom.findings.finding import Evidence, Requirement
 # With fewer rows, rare units look dead and the dimension is mostly noise.
 _ENOUGH_ROWS = 32
 ENOUGH_SAMPLES = 64
+LATE = 0.75  # Of a run.
+_LEAST_LATE_STEPS = 200
+_NO_TARGET = "is for losses that torch computes from an output and a target, such as cross_entropy and mse_loss"
 
 
 def steps(count: int) -> Requirement:
@@ -48,3 +51,22 @@ def validation_data(run: Evidence) -> str | None:
     if run.start.split != "validation":
         return "needs validation data as the probe"
     return None if run.start.samples >= ENOUGH_SAMPLES else f"needs {ENOUGH_SAMPLES} validation samples"
+
+
+def watched_steps(run: Evidence) -> str | None:
+    if run.steps.failure:
+        return f"needs the real steps, which could not be watched ({run.steps.failure})"
+    return None if run.steps.blocks else "needs the real steps, which a plain loop shows with `tracker.observe`"
+
+
+def loss_with_target(run: Evidence) -> str | None:
+    return watched_steps(run) or (None if run.steps.data_terms else _NO_TARGET)
+
+
+def late_steps(run: Evidence) -> str | None:
+    """Require most of a run that is no smoke test, since much is learned only late."""
+    record = run.steps
+    if record.steps < _LEAST_LATE_STEPS:
+        return f"needs {_LEAST_LATE_STEPS} training steps"
+    is_late = record.has_ended or record.step >= LATE * record.last_step
+    return None if is_late else "needs three quarters of a run whose length is known"

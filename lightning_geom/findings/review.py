@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 from lightning_geom._errors import describe, unknown
-from lightning_geom.findings import activations, data, learning, predictions, wiring  # noqa: F401  They register rules.
+from lightning_geom.findings import activations, data, learning, optimisation, predictions, targets, wiring  # noqa: F401
 from lightning_geom.findings.finding import RULES, Evidence, Finding, Rule, Symptom
 
 OnError = Callable[[str, Exception], None]
@@ -13,9 +13,9 @@ PASSED = ""
 
 
 def _moments(run: Evidence, since: int) -> list[Evidence]:
-    """Return the run as it was at each step from `since` on that brought evidence, and as it is now."""
-    steps = {run.step, *(snapshot.step for snapshot in (*run.history, run.training) if snapshot is not None)}
-    return [run.until(step) for step in sorted(steps) if step >= since]
+    """Return the run as it was at each step after `since` that was measured, and as it is now."""
+    steps = {each.step for each in (*run.history, run.training) if each is not None and each.step > since}
+    return [run.until(step) for step in sorted({*steps, run.step})]
 
 
 def _is_explained(kind: str, present: dict[str, Symptom], findings: list[Finding], run: Evidence) -> bool:
@@ -30,7 +30,7 @@ def _is_explained(kind: str, present: dict[str, Symptom], findings: list[Finding
     lasting = {finding.kind for finding in findings if finding.resolved_step is None}
 
     def precedence(name: str) -> tuple[int, bool, int]:
-        return order.index(present[name].layers[0]), name not in lasting, list(RULES).index(name)
+        return min(map(order.index, present[name].layers), default=-1), name not in lasting, list(RULES).index(name)
 
     return kind != min((name for name in present if RULES[name].spreads), key=precedence)
 
@@ -63,7 +63,7 @@ def _open_finding(findings: list[Finding], kind: str, symptom: Symptom, step: in
         if _is_shown(finding, rule, symptom):  # A number that hovers at a threshold is still one fault.
             finding.resolved_step = None
             return None
-    findings.append(Finding(kind, symptom.layers, step, None, symptom.message))
+    findings.append(Finding(kind, symptom.layers, symptom.step or step, None, symptom.message))
     return findings[-1]
 
 
@@ -73,12 +73,12 @@ class Review:
 
     Attributes:
         checks: By kind that was not found, `PASSED` or why that cannot be said.
-        settled: The step before which no further evidence will come.
+        settled: The last measured step that has been judged.
     """
 
     findings: list[Finding] = field(default_factory=list)
     checks: dict[str, str] = field(default_factory=dict)
-    settled: int = 0
+    settled: int = -1
 
     def _judge(self, run: Evidence, ignore: Collection[str], on_error: OnError) -> list[Finding | None]:
         symptoms: dict[str, Symptom | None] = {}
@@ -94,8 +94,13 @@ class Review:
                 on_error(kind, error)
                 status = f"the check failed ({describe(error)})"
             self.checks[kind] = status
-        present = {kind: symptom for kind, symptom in symptoms.items() if symptom is not None}
-        if "non_finite" not in present:  # NaN hides every other symptom.
+        seen = {kind: symptom for kind, symptom in symptoms.items() if symptom is not None}
+        known = {*seen, *(finding.kind for finding in self.findings)}
+        present = {kind: symptom for kind, symptom in seen.items() if known.isdisjoint(symptom.unless)}
+        if "non_finite" in present:
+            hidden = [kind for kind in symptoms if kind not in seen]
+            self.checks |= {kind: "is hidden by NaN" for kind in hidden if kind not in ignore}
+        else:
             _end_findings(self.findings, symptoms, run.step)
         news = [kind for kind in present if not _is_explained(kind, present, self.findings, run)]
         return [_open_finding(self.findings, kind, present[kind], run.step) for kind in news]
@@ -105,8 +110,7 @@ class Review:
         added = [new for moment in _moments(run, self.settled) for new in self._judge(moment, ignore, on_error)]
         for finding in self.findings:
             self.checks.pop(finding.kind, None)
-        # The last measured step is looked at again, since a further probe may still be catching up with it.
-        self.settled = max((each.step for each in (*run.history[-1:], run.training) if each is not None), default=0)
+        self.settled = max((each.step for each in (*run.history[-1:], run.training) if each is not None), default=-1)
         return [finding for finding in added if finding is not None and finding in self.findings]
 
 

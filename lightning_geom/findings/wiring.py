@@ -5,6 +5,7 @@ from lightning_geom.findings.finding import Evidence, Symptom, rule
 
 _NO_LOSS = "needs a step whose loss compares the output with labels, and comes before any metric"
 _NO_TRACE = "needs trial passes, which this stored run did not record"
+_NO_PADDING = "is for batches that are padded at their end to different lengths, and give a vector for each sample"
 _REMEDIES = {
     ("logits", "probabilities"): "so it squashes them a second time and the gradients all but vanish. Remove the "
     "softmax or sigmoid before the loss",
@@ -73,4 +74,15 @@ def dropout_in_eval(run: Evidence) -> Symptom | None:
         [facts["layer"]],
         "Dropout is applied after this layer in evaluation mode, so validation and predictions are random and worse "
         "than they could be. Pass `training=self.training` to `F.dropout`, or build an `nn.Dropout` in `__init__`.",
+    )
+
+
+@rule("mixed_samples", needs=[requirements.observed("padding", _NO_PADDING)])
+def reads_padding(run: Evidence) -> Symptom | None:
+    if not (facts := run.now.observations["padding"]):
+        return None
+    return Symptom(
+        [facts["layer"]],
+        "Batches are padded to different lengths, and the output for a sample changes with the length of its batch. "
+        "Leave the padding out of any pooling and attention, and read a recurrent state at each sample's own end.",
     )

@@ -55,6 +55,20 @@ def order_statistics(rows: Tensor, classes: Sequence[Any]) -> dict[str, float]:
     }
 
 
+def twin_statistics(rows: Tensor, classes: Sequence[Any]) -> dict[str, float]:
+    """Count the rows that occur more than once, and those of them that do so under several classes.
+
+    `distinct` is the number of different rows over that of all.
+    """
+    numbers = rows.nan_to_num().unique(dim=0, return_inverse=True)[1].tolist()
+    sizes, labels = Counter(numbers), Counter(number for number, _ in set(zip(numbers, classes, strict=True)))
+    return {
+        "twins": float(sum(size for size in sizes.values() if size > 1)),
+        "conflicting_twins": float(sum(size for number, size in sizes.items() if labels[number] > 1)),
+        "distinct": len(sizes) / len(numbers),
+    }
+
+
 def overlap_statistics(
     train: Tensor, held_out: Tensor, train_classes: Sequence[Any] | None, held_out_classes: Sequence[Any] | None
 ) -> dict[str, float]:

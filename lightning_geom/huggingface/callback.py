@@ -1,6 +1,7 @@
 """The monitor as a callback of the Hugging Face Trainer: which of its events mean what to the core."""
 
 from collections.abc import Callable
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from lightning_geom.monitoring.loop import check_probe
 from lightning_geom.monitoring.options import MonitorOptions
 from lightning_geom.monitoring.watch import Watch
 from lightning_geom.runtime.passes import Runtime
+from lightning_geom.runtime.state.guard import overridden
 
 
 def _check_probe(given: Any, name: str) -> None:
@@ -74,9 +76,18 @@ class GeometryCallback(Adapter, TrainerCallback):
     def _around_training_step(
         self, step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if self._watch is not None:
-            self._watch.offer(inputs, "train")
-        return step(model, inputs, *args, **kwargs)
+        if self._watch is None:
+            return step(model, inputs, *args, **kwargs)
+        self._watch.offer(inputs, "train")
+        accelerator = self._trainer.accelerator
+        with overridden(accelerator, backward=partial(self._around_backward, accelerator.backward)):
+            return step(model, inputs, *args, **kwargs)
+
+    def _around_backward(self, backward: Callable[..., Any], loss: Any, **kwargs: Any) -> Any:
+        if self._watch is not None and self._watch.observer is not None:
+            optimizer: Any = self._trainer.optimizer
+            self._watch.observer.see_loss(loss, [getattr(optimizer, "optimizer", optimizer)])
+        return backward(loss, **kwargs)
 
     def _around_save_model(self, save_model: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Add our state to a checkpoint. Every kind begins here, also one on preemption, which skips `on_save`."""

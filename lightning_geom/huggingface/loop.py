@@ -27,6 +27,8 @@ def progress_of(trainer: Trainer) -> Progress:
 class TrainerLoop(Loop):
     """One call of `train`, or one attempt of it. `batches` is the Trainer's own loader, which is never read."""
 
+    gives_batch_to_model = True
+
     def __init__(self, trainer: Trainer, suffix: str, batches: Any) -> None:
         super().__init__(trainers.trainer_runtime(trainer), suffix)
         self._trainer = trainer
@@ -65,6 +67,16 @@ class TrainerLoop(Loop):
     def update_samples(self) -> float:
         arguments = self._trainer.args
         return arguments.train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size
+
+    @override
+    def training_samples(self) -> float:
+        data: Any = self._trainer.train_dataset
+        return len(data) if has_length(data) else math.nan
+
+    @override
+    def schedulers(self) -> list[Any]:
+        scheduler = self._trainer.lr_scheduler
+        return [getattr(scheduler, "scheduler", scheduler)]
 
     @override
     def validates_on_training_data(self) -> bool:

@@ -65,6 +65,9 @@ class BatchFacts(TypedDict, total=False):
     runs: float
     is_sorted: float
     step_ratio: float
+    twins: float
+    conflicting_twins: float
+    distinct: float
     held_out: float
     copies: float
     repeats: float
@@ -115,6 +118,7 @@ class Snapshot:
         progress: The fraction of a Trainer's steps that are done, or NaN.
         batches: In the snapshot of the first training batches, their order and their overlap with the probe.
         pooled: By layer whose positions were pooled into one row: `"mean"`, `"first_token"` or `"last_token"`.
+        widths: By layer, the length of its rows before any sketch.
         probe: A short fingerprint, which is equal for snapshots of the same samples.
         class_names: Where there are `maps`, the name of each class in `colours`.
     """
@@ -154,6 +158,7 @@ class Snapshot:
     pooled: dict[str, str] = field(default_factory=dict)
     probe: str = ""
     class_names: dict[str, str] = field(default_factory=dict)
+    widths: dict[str, int] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"Snapshot(step={self.step}, epoch={self.epoch}, samples={self.samples}, layers={list(self.scalars)})"

@@ -1,15 +1,16 @@
 """Measuring the network's inputs on training batches, for the findings that compare those with the probe."""
 
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from lightning_geom.functional._arithmetic import full_precision
-from lightning_geom.functional._splits import order_statistics, overlap_statistics
+from lightning_geom.functional._splits import order_statistics, overlap_statistics, twin_statistics
 from lightning_geom.measurement.layers.evaluator import Evaluator, SnapshotRequest
 from lightning_geom.measurement.options import Options
-from lightning_geom.measurement.snapshot import Snapshot
+from lightning_geom.measurement.snapshot import PredictionFacts, Snapshot
 from lightning_geom.probing.reader import ProbeReader
 from lightning_geom.probing.reading.capture import Wanted
 from lightning_geom.probing.reading.sketch import Sketch
@@ -38,6 +39,8 @@ def _batch_statistics(training: ProbeReader, held_out: ProbeReader | None) -> di
     if classes is not None:
         with full_precision():
             found |= order_statistics(rows, classes) if is_in_order else {"classes": float(len(set(classes)))}
+    if labels.classes is not None:
+        found |= twin_statistics(rows, labels.classes)
     if held_out is None:
         return found
     stride = -(-held_out.probe.size // _MOST_ROWS)
@@ -57,3 +60,10 @@ def measure_training_inputs(
     statistics = training.runtime.ranks.broadcast(_batch_statistics(training, held_out))
     request = SnapshotRequest(input_statistics=True, score=False, fields={"step": step, "batches": statistics})
     return Evaluator(training, options, raises=True).measure(request).snapshot
+
+
+def score_training_batches(training: ProbeReader, step: int) -> Snapshot:
+    """Return a snapshot that has only the model's score, in evaluation mode, on the samples that `training` reads."""
+    training.read(Wanted(destinations={layer.name: range(1) for layer in training.plan.layers}, score=True))
+    score = training.score
+    return Snapshot(step=step, output=score.output, predictions=cast(PredictionFacts, score.predictions))

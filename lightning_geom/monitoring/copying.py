@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,14 +11,16 @@ from lightning_geom._errors import first_line
 from lightning_geom.measurement.options import Options
 from lightning_geom.measurement.snapshot import Snapshot
 from lightning_geom.measurement.tracker import ProbeTracker
-from lightning_geom.measurement.training_inputs import measure_training_inputs
+from lightning_geom.measurement.training_inputs import measure_training_inputs, score_training_batches
 from lightning_geom.monitoring.loop import Loop, Passing
 from lightning_geom.probing.data import ProbeData, copied_data
+from lightning_geom.probing.reader import ProbeReader
 from lightning_geom.probing.samples.packed_texts import count_texts
 from lightning_geom.runtime.batches import Batch, count_samples, host_copy, is_sequence, main_field, primary, tensors
 
 _MOST_SAMPLES = 1024
 _MOST_UPDATES = 64
+_REPLAYED_SAMPLES = 256
 _MEMORY_FRACTION = 1 / 16
 
 
@@ -126,18 +129,24 @@ class TrainingCheck:
         is_possible = bool(self._main.history) and self._due_step < math.inf
         return is_possible and (step >= self._due_step or is_last_chance)
 
+    def _training_reader(self) -> ProbeReader:
+        if self._training_probe is not None:
+            return self._training_probe.reader.for_inputs_of(None)
+        ranks, origin = self._loop.runtime.ranks, "the first training batches"
+        data = copied_data(self._batches, self._options.probe_size, ranks, origin, "train")
+        return self._main.reader.for_inputs_of(data)
+
     def _measure(self, step: int) -> Snapshot:
         reader, ranks = self._main.reader, self._loop.runtime.ranks
         is_held_out = reader.data.split == "validation" and not self._loop.validates_on_training_data()
         held_out = reader if ranks.broadcast(is_held_out) else None
-        if self._training_probe is not None:
-            training = self._training_probe.reader.for_inputs_of(None)
-        else:
-            origin = "the first training batches"
-            training = reader.for_inputs_of(
-                copied_data(self._batches, self._options.probe_size, ranks, origin, "train")
-            )
-        return measure_training_inputs(training, held_out, self._options, step)
+        return measure_training_inputs(self._training_reader(), held_out, self._options, step)
+
+    def replay(self, step: int) -> Snapshot | None:
+        """Return the score of the training samples in evaluation mode, or None if that fails."""
+        with suppress(Exception), self._loop.runtime.ranks.together():  # The check then says what it lacks.
+            return score_training_batches(self._training_reader(), step)
+        return None
 
     def run(self, step: int) -> Snapshot | None:
         """Return the snapshot of the training inputs, or None if that fails."""
@@ -151,6 +160,8 @@ class TrainingCheck:
                 self.failure = self.failure or first_line(error)
             return None
         finally:
-            self._batches = []
+            # Only BatchNorm's statistics can give cause for a replay, for which a few samples do.
+            kept = _REPLAYED_SAMPLES if self._main.history[-1].observations.get("batch_norm") else 0
+            self._batches = self._batches[: math.ceil(kept / self._batches[0].count)] if self._batches else []
         self.failure = ""
         return snapshot

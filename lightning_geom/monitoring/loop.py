@@ -57,11 +57,13 @@ class Loop(ABC):
         suffix: What tells this monitor's folder and keys from those of another of the same loop, such as "-2".
         stage: "fit", or "validate" or "test" for a loop that only evaluates.
         is_trainer: Whether it shows its batches and says when it ends, as a plain loop does not.
+        gives_batch_to_model: Whether it hands a batch to the model as it is, with its labels.
         logs_epoch: Whether every logged row has its epoch.
     """
 
     stage = "fit"
     is_trainer = True
+    gives_batch_to_model = False
     logs_epoch = False
 
     def __init__(self, runtime: Runtime, suffix: str = "") -> None:
@@ -100,6 +102,14 @@ class Loop(ABC):
     def update_samples(self) -> float:
         """Return the number of samples in one update, on all ranks, or infinity if that is not known."""
         return math.inf
+
+    def training_samples(self) -> float:
+        """Return the size of the training data, or NaN."""
+        return math.nan
+
+    def schedulers(self) -> list[Any]:
+        """Return the schedulers of the learning rate that advance at each update."""
+        return []
 
     def training_sources(self) -> list[Any]:
         """Return the objects that the training batches come from. A probe is copied anew once these have changed."""

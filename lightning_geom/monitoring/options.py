@@ -7,6 +7,7 @@ from functools import cached_property
 from os import PathLike
 from typing import Any
 
+from lightning_geom.findings.finding import RULES
 from lightning_geom.findings.review import checked_kinds
 from lightning_geom.measurement.options import Options, check_count
 from lightning_geom.reporting.loggers.keys import Keys
@@ -28,14 +29,28 @@ class TrackerOptions(Options):
     dirpath: str | PathLike[str] | None = None
     report: bool = True
     ignore: Iterable[str] | None = None
+    fail_on: Iterable[str] | None = None
 
     @cached_property
     def ignored_kinds(self) -> tuple[str, ...]:
         return checked_kinds(self.ignore, "ignore")
 
+    def _kinds_of(self, argument: str) -> tuple[str, ...]:
+        if (given := getattr(self, argument)) == "all":
+            return tuple(kind for kind in RULES if kind not in self.ignored_kinds)
+        kinds = checked_kinds(given, argument)
+        if both := set(kinds) & set(self.ignored_kinds):
+            raise ValueError(f"{both.pop()!r} is in both `{argument}` and `ignore`. Take it out of one.")
+        return kinds
+
+    @cached_property
+    def failing_kinds(self) -> tuple[str, ...]:
+        return self._kinds_of("fail_on")
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._keep_items("ignore")
+        self._keep_items("ignore", "fail_on")
+        _ = self.ignored_kinds, self.failing_kinds  # They raise for an unknown kind.
         if not isinstance(self.name, str | None):
             raise TypeError(f"`name` must be a string or None, got {self.name!r}.")
         if not isinstance(further := self.extra_probes, Mapping | None):
@@ -62,7 +77,7 @@ class MonitorOptions(TrackerOptions):
 
     @cached_property
     def stopping_kinds(self) -> tuple[str, ...]:
-        return checked_kinds(self.stop_on, "stop_on")
+        return self._kinds_of("stop_on")
 
     @property
     def probes(self) -> dict[str, Any]:
@@ -79,5 +94,4 @@ class MonitorOptions(TrackerOptions):
             raise ValueError(
                 f"`budget` must be a fraction of the training time between 0 and 1, such as 0.01, got {budget!r}."
             )
-        if both := set(self.stopping_kinds) & set(self.ignored_kinds):
-            raise ValueError(f"{both.pop()!r} is in both `stop_on` and `ignore`. Take it out of one.")
+        _ = self.stopping_kinds

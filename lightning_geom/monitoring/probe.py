@@ -1,5 +1,6 @@
 """Taking the measurements of one probe that fall due, as soon as that is possible, and trying again after failures."""
 
+import re
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -23,6 +24,11 @@ from lightning_geom.storage.run import MAIN
 # A model that cannot be planned for is tried at these measurements and at the last, in case it has changed.
 _PLANNING_ATTEMPTS = (1, 2, 8, 64, 512)
 _MOST_PENDING_BYTES = 2**30
+
+
+def _abridged(description: str) -> str:
+    """Return the start message with a long list of layers cut down to its ends. The report has them all."""
+    return re.sub(r"(?m)^(  layers: +[^,]+, [^,]+), (?:[^,\n]+, ){3,}([^,\n]+)$", r"\1, ..., \2", description)
 
 
 def _keep_first_weights(weights: Weights, name: str, module: nn.Module, _: Any) -> None:
@@ -78,6 +84,7 @@ class ScheduledProbe:
 
     Attributes:
         attempts: How many measurements it has taken, failed at or skipped.
+        has_failed: Whether the last of those gave no snapshot.
     """
 
     def __init__(
@@ -103,6 +110,7 @@ class ScheduledProbe:
         self._wants_baseline = results.options.random_baseline and name == MAIN
         self._is_described = False
         self.attempts = 0
+        self.has_failed = False
         self._measurements_without_plan = 0
         self._has_skipped = False
         self._requested_step = self._measured_step
@@ -207,7 +215,7 @@ class ScheduledProbe:
         self._is_described = True
         if self._results.options.verbose:
             owner = self._results.faults.owner + (f", for the probe {self._name!r}," if self._name else "")
-            self._loop.say(f"{owner} measures\n{self.tracker.describe()}")
+            self._loop.say(f"{owner} measures\n{_abridged(self.tracker.describe())}")
         if complaint := self._keys.complaint(self.tracker.history[-1]):
             self.tracker.faults.report(complaint)
 
@@ -215,9 +223,9 @@ class ScheduledProbe:
         self.attempts += 1
         if self._attach():
             self._take_snapshot(progress, weights)
-        has_failed = self._measured_step != progress.step
-        self._loop.publish(self._keys, self.tracker.history, has_failed)
-        if has_failed:
+        self.has_failed = self._measured_step != progress.step
+        self._loop.publish(self._keys, self.tracker.history, self.has_failed)
+        if self.has_failed:
             return
         with self._clock.running(), self._on_all_ranks("Reporting"):
             if not self._is_described:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_geom.findings.finding import RULES, Evidence, Finding
+from lightning_geom.measurement.snapshot import Snapshot
 from lightning_geom.measurement.state import State
 from lightning_geom.measurement.tracker import ProbeTracker
 from lightning_geom.monitoring.options import MonitorOptions
@@ -24,6 +25,7 @@ class Results:
         heading: The run's name, settings and status.
         is_loaded: Whether they come from a checkpoint.
         outputs: By probe, on the rank that writes.
+        replay: As in `Evidence`.
         dirpath: Where the files go: a `Path`, a string for a URL, or None.
     """
 
@@ -44,6 +46,7 @@ class Results:
         self.state = RunState({name: tracker.state for name, tracker in self.trackers.items()}, last_scheduled=step)
         self.outputs: dict[str, Outputs] = {}
         self.is_loaded = False
+        self.replay: Snapshot | None = None
 
     @property
     def main(self) -> ProbeTracker:
@@ -67,13 +70,16 @@ class Results:
             findings=list(state.review.findings),
             checks=dict(state.review.checks),
             training=state.training,
+            steps=state.steps,
             probes={name: Run(name, list(each.history)) for name, each in self.trackers.items() if name != MAIN},
         )
 
-    def review(self, step: int) -> list[Finding]:
+    def review(self, step: int, has_stopped: bool) -> list[Finding]:
         """Bring the findings up to date with all that is known at `step`, and return the new ones."""
         further = {name: tracker.history for name, tracker in self.trackers.items() if name != MAIN}
-        evidence = Evidence(step, self.main.history, further, self.state.training)
+        evidence = Evidence(
+            step, self.main.history, further, self.state.training, self.state.steps, self.replay, has_stopped
+        )
         return self.state.review.update(evidence, self.options.ignored_kinds, partial(warn_of_failed_rule, self.faults))
 
     def store_copies(self) -> None:

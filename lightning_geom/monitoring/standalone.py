@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_geom._errors import Note
@@ -159,6 +160,8 @@ class Tracker(Adapter):
             check_data(given, argument_of(name))
         self._loop = _PlainLoop(loop_runtime(model), data, options)
         options.check_model(self._loop.runtime.model)
+        self._observed_step: int | None = None
+        self._optimizers: list[Optimizer] = []
         self._results = Results(options, Faults())
         self._results.faults.is_rank_zero = self._loop.runtime.ranks.rank == 0
         self._results.heading.name = self._loop.place(options.dirpath, options.name).name
@@ -181,8 +184,37 @@ class Tracker(Adapter):
             raise ValueError(f"`step` must grow, but got {step} after {last}. For another run, make a new Tracker.")
         progress = Progress(step, int(epoch), step)
         self._watch = self._watch or Watch(self._results, self._loop, progress)
+        self._end_observed_step(self._watch)
         self._watch.measure(progress)
         return self.history[-1]
+
+    def observe(self, loss: Tensor, optimizer: Optimizer) -> None:
+        """Look at one training step, for the findings on its loss, targets, gradients and learning rate.
+
+        Call it once a step, before `loss.backward()`. It changes nothing, and needs no call of `measure`.
+
+        Args:
+            loss: As it was computed, before any `GradScaler` scales it.
+            optimizer: The one that will use its gradients.
+        """
+        if not isinstance(loss, Tensor):
+            raise TypeError(f"`loss` must be the tensor that `backward` is called on, got {type(loss).__name__}.")
+        last = self.history[-1].step if self.history else 0
+        watch = self._watch = self._watch or Watch(self._results, self._loop, Progress(last, 0, last))
+        assert watch.observer is not None
+        self._end_observed_step(watch)
+        watch.review_news()
+        self._observed_step = watch.observer.step + 1
+        optimizer = getattr(optimizer, "optimizer", optimizer)  # Fabric and accelerate wrap it.
+        if not any(optimizer is known for known in self._optimizers):
+            self._optimizers.append(optimizer)
+        watch.observer.see_loss(loss, self._optimizers)
+
+    def _end_observed_step(self, watch: Watch) -> None:
+        """End the step that `observe` was last called in. Only a later call shows that it is over."""
+        if self._observed_step is not None:
+            watch.end_step(self._observed_step)
+        self._observed_step = None
 
     def capture(self) -> dict[str, Tensor]:
         """Return each layer's N x D rows for the current weights: pooled, and sketched if wider than `max_features`."""
@@ -223,7 +255,9 @@ class Tracker(Adapter):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue from what `state_dict` returned. The stored run in `dirpath` continues too."""
         self._results.load_state_dict(state_dict)
-        self._watch = None
+        if self._watch is not None and self._watch.observer is not None:
+            self._watch.observer.close()
+        self._watch = self._observed_step = None
 
     def __str__(self) -> str:
         return self._results.main.describe() or "A Tracker that has not run its model yet"

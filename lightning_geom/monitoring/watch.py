@@ -1,11 +1,16 @@
 """The core: one run of a loop, from the first measurement to the closing summary."""
 
 import logging
+import math
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from typing import Any
 
 from lightning_geom._errors import Note
+from lightning_geom.findings.finding import UNMEASURED, FindingError
+from lightning_geom.findings.predictions import trails_training
+from lightning_geom.findings.requirements import LATE
+from lightning_geom.findings.review import PASSED
 from lightning_geom.monitoring.copying import Feed, TrainingCheck
 from lightning_geom.monitoring.loop import Loop, Place, Progress
 from lightning_geom.monitoring.options import argument_of
@@ -13,13 +18,15 @@ from lightning_geom.monitoring.outputs import Destination
 from lightning_geom.monitoring.probe import ScheduledProbe
 from lightning_geom.monitoring.results import Results
 from lightning_geom.monitoring.schedule import Schedule
-from lightning_geom.reporting.console import closing_summary
+from lightning_geom.reporting.console import closing_summary, first_steps_text
 from lightning_geom.reporting.loggers.keys import Keys
 from lightning_geom.runtime.batches import Batch
 from lightning_geom.runtime.devices import Clock
 from lightning_geom.storage.checkpoint import Unfinished
 from lightning_geom.storage.run import FINISHED, MAIN, RUNNING, Run
 from lightning_geom.storage.writer import read_copies
+from lightning_geom.training.observer import Observer
+from lightning_geom.training.record import FIRST_STEPS, StepRecord
 
 log = logging.getLogger("lightning_geom")
 
@@ -35,6 +42,7 @@ class Watch:
 
     Attributes:
         progress: How far training is.
+        observer: The adapter shows it each loss, before the backward pass. A loop that only evaluates has none.
     """
 
     def __init__(self, results: Results, loop: Loop, progress: Progress) -> None:
@@ -55,6 +63,8 @@ class Watch:
             if name == MAIN or loop.stage == "fit" or not isinstance(given, str):
                 self._probes.append(self._new_probe(name, given))
         self._training_check = self._new_training_check()
+        self.observer = self._new_observer() if loop.stage == "fit" else None
+        self._has_told_first_steps = results.state.steps.steps >= FIRST_STEPS
 
     def _on_all_ranks(self, action: str) -> AbstractContextManager[None]:
         return self._results.faults.on_all_ranks(self.loop.runtime.ranks, action)
@@ -114,6 +124,24 @@ class Watch:
         training = [tracker for name, tracker in results.trackers.items() if name.startswith("train")]
         return TrainingCheck(loop, results.main, self._options, training[0]) if training else None
 
+    def _new_observer(self) -> Observer:
+        """Return an observer that goes on with a resumed record, and else begins one. A further fit may differ."""
+        loop, state, step = self.loop, self._results.state, self.progress.step
+        if state.steps.has_ended or state.steps.steps < FIRST_STEPS:
+            state.steps = StepRecord(first_step=step)
+        record = state.steps
+        lengths = [getattr(scheduler, "total_steps", math.nan) for scheduler in loop.schedulers()]
+        read = loop.epoch_steps() * loop.update_samples() / (loop.training_samples() or math.nan)
+        record.step = step
+        record.last_step, record.schedule_steps, record.epoch_fraction = loop.runtime.ranks.broadcast(
+            (
+                float(loop.runtime.last_step()),
+                float(max(lengths, default=math.nan)),
+                read if read < math.inf else math.nan,
+            )
+        )
+        return Observer(loop.runtime, record, loop.gives_batch_to_model)
+
     def begin(self) -> None:
         """Take the first measurement, or the one that a checkpoint left unfinished. Later calls do nothing."""
         if self._has_begun:
@@ -131,7 +159,7 @@ class Watch:
                 probe.request(replace(self.progress, epoch=epoch), waits_for_lazy_modules=True)
             elif not probe.tracker.history:
                 probe.request(self.progress, waits_for_lazy_modules=True)
-        self._review_news()
+        self.review_news()
 
     def offer(self, batch: Any, split: str) -> None:
         """Show a batch that is on its way to the model to all that copy batches."""
@@ -139,15 +167,36 @@ class Watch:
             probe.offer(batch, split)
         if split == "train" and self._training_check is not None:
             self._training_check.offer(batch)
+        if split == "train" and self.observer is not None:
+            self.observer.see_batch(batch)
 
     def end_split(self, split: str | None) -> None:
         """Make do with the batches that have passed of that split, or of all, and take the measurements that waited."""
         self._stop_collecting(split)
         self._catch_up()
 
+    def end_step(self, step: int) -> None:
+        """Tell the observer that `step` is done. What it has seen is reviewed with the next news."""
+        if self.observer is not None and self.observer.end_step(step):
+            self._pool_steps()
+
+    def _pool_steps(self) -> None:
+        if self.observer is None:
+            return
+        with self._on_all_ranks("Watching the training steps"):
+            self.observer.pool()
+        record = self.observer.record
+        if record.failure:
+            self._results.faults.note([Note(f"The training steps are no longer watched: {record.failure}")])
+        if record.blocks and (record.steps >= FIRST_STEPS or record.has_ended) and not self._has_told_first_steps:
+            self._has_told_first_steps = True
+            if self._options.verbose:
+                self.loop.say(first_steps_text(record))
+
     def after_step(self, progress: Progress, epoch_ends: bool, is_needed: bool = False) -> None:
         """Measure if it is due, or `is_needed` by another callback. It may be called more than once at a step."""
         self.progress = progress
+        self.end_step(progress.step)
         for probe in self._probes:
             if probe.feed is not None:
                 probe.feed.stop_if_complete()
@@ -166,16 +215,18 @@ class Watch:
         self._request()
         if not self.loop.is_trainer:
             self._check_training(is_last_chance=True)
-        self._review_news()
+        self.review_news()
 
     def measure_last(self) -> None:
         """Measure the weights that training ends with, and do all that has been put off."""
         self._stop_collecting(None)
+        self._results.state.steps.has_ended = True
+        self._pool_steps()
         self._request()
         for probe in self._probes:
             probe.retry_skipped(self.progress)
         self._check_training(is_last_chance=True)
-        self._review_news()
+        self.review_news()
 
     def _stop_collecting(self, split: str | None) -> None:
         for probe in self._probes:
@@ -189,7 +240,7 @@ class Watch:
     def _catch_up(self) -> None:
         for probe in self._probes:
             probe.catch_up()
-        self._review_news()
+        self.review_news()
 
     def _check_training(self, is_last_chance: bool) -> None:
         if self._training_check is not None and self._training_check.is_due(self.progress.step, is_last_chance):
@@ -197,30 +248,53 @@ class Watch:
                 self._results.state.training = self._training_check.run(self.progress.step)
 
     def _evidence_counts(self) -> tuple[int, ...]:
-        return self._results.state.training is not None, *(probe.attempts for probe in self._probes)
+        state = self._results.state
+        news = state.training is not None, state.steps.step, state.steps.has_ended
+        return sum(probe.attempts for probe in self._probes), *news
 
-    def _review_news(self) -> None:
-        """Review, if a measurement has been tried or the training data checked since the last time."""
-        before, self._reviewed = self._reviewed, self._evidence_counts()
-        if before != self._reviewed:
-            self.review()
-        if before[1:] != self._reviewed[1:] and self._schedule is not None and self._schedule.budget is not None:
+    def _replay_if_suspect(self) -> None:
+        """Score training samples in evaluation mode, if the probe does far worse than the steps of a late run."""
+        results, record = self._results, self._results.state.steps
+        if self._training_check is None or not results.main.history:
+            return
+        now = results.main.history[-1]
+        is_late = record.has_ended or record.step >= LATE * record.last_step
+        is_new = now.step == self.progress.step and (results.replay is None or results.replay.step < now.step)
+        # One that showed no gap points to overfitting, which lasts.
+        is_wanted = results.replay is None or record.has_ended or trails_training(results.replay, record)
+        if is_late and is_new and is_wanted and now.observations.get("batch_norm") and trails_training(now, record):
+            with self.clock.running():
+                results.replay = self._training_check.replay(now.step)
+
+    def review_news(self) -> None:
+        """Review, if there has been a measurement, a check of the training data or a pooling of steps."""
+        if self._evidence_counts() == self._reviewed:
+            return
+        has_measured = self._evidence_counts()[:1] != self._reviewed[:1]
+        if has_measured:
+            self._pool_steps()
+        self._replay_if_suspect()
+        self._reviewed = self._evidence_counts()
+        self._review(is_stored=has_measured)
+        if has_measured and self._schedule is not None and self._schedule.budget is not None:
             self._schedule.budget.has_measured(self.progress.step)
 
-    def review(self) -> None:
+    def _review(self, is_stored: bool) -> None:
         """Run the rules on all that is known at the present step, and act on new findings."""
-        results = self._results
+        results, new = self._results, []
         with self.clock.running(), self._on_all_ranks("Reporting"):
-            new = results.review(self.progress.step)
+            new = results.review(max(self.progress.step, results.state.steps.step), self._probes[0].has_failed)
             for finding in new if results.faults.is_rank_zero else ():
                 log.warning("lightning_geom found %s", finding)
             stopping = [finding.kind for finding in new if finding.kind in self._options.stopping_kinds]
             if stopping and self.loop.stage == "fit":
                 self.loop.stop()
                 self.loop.say(f"{results.faults.owner} stops training, since {stopping[0]} is in `stop_on`.")
-            if MAIN in results.outputs:
+            if MAIN in results.outputs and (new or is_stored):
                 results.outputs[MAIN].report_findings(results.run(), new, self.progress.logger_step)
                 self._follow_outputs()
+        if failing := [finding for finding in new if finding.kind in self._options.failing_kinds]:
+            raise FindingError("\n".join(map(str, failing)))
 
     def _follow_outputs(self) -> None:
         """Take over the folder of the outputs, which move if another job takes a folder that has no lock."""
@@ -242,20 +316,27 @@ class Watch:
                 self._destination.redraw_host()
         self._follow_outputs()
 
+    def _sum_up(self) -> None:
+        results, loop = self._results, self.loop
+        if self._schedule is None or MAIN not in results.outputs:
+            return
+        unchecked = self._training_check.failure if self._training_check else ""
+        if self._options.verbose:
+            report = results.outputs[MAIN].report
+            loop.say(closing_summary(results.faults.owner, results.run(), self.clock, report, unchecked))
+        if self._schedule.budget is not None and self._schedule.budget.complaint:
+            loop.say(self._schedule.budget.complaint)
+
     def finish(self) -> None:
         """Draw and sum up a run that has reached its end. `measure_last` comes before."""
-        results, loop = self._results, self.loop
-        results.heading.status = FINISHED
+        self._results.heading.status = FINISHED
         with self._on_all_ranks("Reporting"):
             self.draw()
-            if self._schedule is None or MAIN not in results.outputs:
-                return
-            unchecked = self._training_check.failure if self._training_check else ""
-            if self._options.verbose:
-                report = results.outputs[MAIN].report
-                loop.say(closing_summary(results.faults.owner, results.run(), self.clock, report, unchecked))
-            if self._schedule.budget is not None and self._schedule.budget.complaint:
-                loop.say(self._schedule.budget.complaint)
+            self._sum_up()
+        checks = self._results.state.review.checks
+        is_unmeasured = any(checks.get(kind) == UNMEASURED for kind in self._options.failing_kinds)
+        if is_unmeasured or (self._options.failing_kinds and PASSED not in checks.values()):
+            raise FindingError("The run could not be checked, and so fails `fail_on`. The warnings say why.")
 
     def abandon(self, status: str) -> None:
         """Store and draw what there is of a run that will not reach its end, and measure nothing more."""
@@ -268,6 +349,8 @@ class Watch:
     def close(self) -> None:
         """Let go of the model and of the folder."""
         self._destination = None
+        if self.observer is not None:
+            self.observer.close()
         self._results.state.unfinished = None
         for tracker in self._results.trackers.values():
             tracker.detach()

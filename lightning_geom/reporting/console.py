@@ -1,15 +1,16 @@
-"""The summary that is printed at the end of a fit."""
+"""What is printed during a fit and at its end."""
 
 import math
 import textwrap
-from dataclasses import replace
 
 from lightning_geom._errors import counted
 from lightning_geom.measurement.readings import AT_THEIR_LARGEST, on_latest_probe, overview, overview_layer, value
+from lightning_geom.reporting.summary import first_steps, verdict
 from lightning_geom.reporting.tables import grouped_checks, short_number
 from lightning_geom.runtime.devices import Clock
 from lightning_geom.storage.files import Location, shown
 from lightning_geom.storage.run import Run
+from lightning_geom.training.record import StepRecord
 
 _LINE_WIDTH = 110
 
@@ -42,12 +43,16 @@ def _finding_lines(run: Run) -> list[str]:
         lines += _wrapped(str(finding), "  - ")
     passed, unchecked = grouped_checks(run.checks)
     if passed:
-        lines += _wrapped(f"{counted(len(passed), 'check')} passed: {', '.join(passed)}.", "")
-    if unchecked:
-        lines.append("Not checked:")
+        lines.append(f"{counted(len(passed), 'other check' if run.findings else 'check')} passed.")
     for reason, kinds in unchecked.items():
-        lines += _wrapped(f"{', '.join(kinds)}: {reason}.", "  ")
+        if not reason.startswith("is for"):
+            lines += _wrapped(f"Not checked: {', '.join(kinds)} ({reason}).", "")
     return lines
+
+
+def first_steps_text(record: StepRecord) -> str:
+    lines = [f"  {topic + ':':<11}{text}" for topic, text in first_steps(record).items()]
+    return "\n".join([f"The first {counted(record.steps, 'step')} had", *lines])
 
 
 def closing_summary(owner: str, run: Run, clock: Clock, report: Location | None, unchecked: str) -> str:
@@ -56,9 +61,8 @@ def closing_summary(owner: str, run: Run, clock: Clock, report: Location | None,
     `unchecked` says why the training data could not be compared with the probe, or is "" if they were.
     """
     if not run.history:
-        found = _finding_lines(replace(run, checks={}))
-        return "\n".join([f"{owner} has measured nothing. Its warnings say why.", *found])
-    lines = _overview_lines(run) + _finding_lines(run)
+        return "\n".join([verdict(run), f"{owner} has measured nothing. Its warnings say why.", *_finding_lines(run)])
+    lines = [verdict(run), *_overview_lines(run), *_finding_lines(run)]
     if lagging := run.history[-1].lagging:
         lines.append(
             f"From {lagging[0]} on, BatchNorm's running statistics are still mostly their initial values, which spoils "
@@ -66,7 +70,6 @@ def closing_summary(owner: str, run: Run, clock: Clock, report: Location | None,
         )
     if unchecked:
         lines.append(f"The training data were not compared with the probe: {unchecked}")
-    lines.append(f"Measuring took {clock.seconds:.1f} s, {clock.fraction:.1%} of this fit.")
-    if report:
-        lines.append(f"Report: {shown(report)}")
+    cost = f"Measuring took {clock.seconds:.1f} s, {clock.fraction:.1%} of this fit."
+    lines.append(f"{cost} Report: {shown(report)}" if report else cost)
     return "\n".join(lines)

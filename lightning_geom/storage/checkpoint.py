@@ -15,8 +15,9 @@ from lightning_geom.measurement.start.reference import CkaReference
 from lightning_geom.measurement.state import State
 from lightning_geom.measurement.weights import ModuleWeights
 from lightning_geom.runtime.batches import Batch
-from lightning_geom.storage.encoding import decode_findings, encode
+from lightning_geom.storage.encoding import decode_findings, decode_steps, encode, encode_steps
 from lightning_geom.storage.run import MAIN
+from lightning_geom.training.record import StepRecord
 
 STATE_VERSION = 4
 # Older snapshots, but for the first, go into a checkpoint without their histograms.
@@ -46,6 +47,7 @@ class RunState:
     review: Review = field(default_factory=Review)
     warnings: list[str] = field(default_factory=list)
     training: Snapshot | None = None
+    steps: StepRecord = field(default_factory=StepRecord)
     last_scheduled: int = 0
     unfinished: Unfinished | None = None
 
@@ -110,6 +112,7 @@ def encode_state(state: RunState, complete: bool = False) -> dict[str, Any]:
         "reviewed": state.review.settled,
         "warnings": list(state.warnings),
         "training": _bytes_tensor(_compress(state.training)),
+        "steps": encode_steps(state.steps),
         "last_scheduled": state.last_scheduled,
         "due": state.unfinished and state.unfinished.step,
         "due_epoch": state.unfinished and state.unfinished.epoch,
@@ -146,6 +149,7 @@ def decode_state(saved: dict[str, Any], probes: dict[str, State], read: ReadSnap
         review=Review(decode_findings(saved["findings"]), dict(saved["checks"]), saved["reviewed"]),
         warnings=list(saved["warnings"]),
         training=next(iter(_snapshots(saved["training"], read)), None),
+        steps=decode_steps(saved["steps"]),
         last_scheduled=saved["last_scheduled"],
         unfinished=None if saved["due"] is None else Unfinished(saved["due"], saved["due_epoch"]),
     )

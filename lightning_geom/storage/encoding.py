@@ -8,6 +8,7 @@ import numpy as np
 
 from lightning_geom.findings.finding import Finding
 from lightning_geom.measurement.snapshot import Histogram, Snapshot, histogram_with
+from lightning_geom.training.record import StepRecord
 
 FORMAT_VERSION = 1
 
@@ -32,7 +33,7 @@ def _encoded(value: Any) -> Any:
 
 
 def _decoded(value: Any, kind: Any) -> Any:
-    if kind in (int, float, str):
+    if kind in (bool, int, float, str):
         return kind(value)
     if kind is Histogram:
         return histogram_with(value["counts"], value["edges"])
@@ -57,6 +58,16 @@ def encode(snapshot: Snapshot, distributions: bool = True) -> dict[str, Any]:
 def decode(content: dict[str, Any]) -> Snapshot:
     """Return the snapshot that `encode` gave this for. `migrations.read_snapshot` also reads earlier releases'."""
     return Snapshot(**{each.name: _decoded(content[each.name], each.type) for each in _STORED})
+
+
+def encode_steps(record: StepRecord) -> dict[str, Any]:
+    return {name: _encoded(value) for name, value in vars(record).items()}
+
+
+def decode_steps(content: dict[str, Any]) -> StepRecord:
+    """Return the record that `encode_steps` gave this for. With no content, it is an empty one."""
+    present = [each for each in fields(StepRecord) if each.name in content]
+    return StepRecord(**{each.name: _decoded(content[each.name], each.type) for each in present})
 
 
 def encode_maps(snapshot: Snapshot) -> dict[str, Any]:

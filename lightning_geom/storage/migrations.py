@@ -29,7 +29,7 @@ from lightning_geom.storage.run import MAIN
 _FIRST_FIELDS = [each.name for each in fields(Snapshot)[:10]]
 _LATER_FIELDS = {name: value for name, value in encode(Snapshot()).items() if name not in _FIRST_FIELDS}
 _LATER_STATE: dict[str, Any] = {
-    **{key: {} for key in ("start", "sealed_start", "settings", "first_weights", "checks", "probes")},
+    **{key: {} for key in ("start", "sealed_start", "settings", "first_weights", "checks", "probes", "steps")},
     **dict.fromkeys(("key_drawn_as", "unmoved", "training", "due", "due_epoch")),
     **{"folder": "", "description": "", "findings": [], "warnings": [], "reviewed": 0, "last_scheduled": 0},
 }
@@ -62,7 +62,7 @@ def upgraded_maps(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgraded_findings(content: dict[str, Any]) -> dict[str, Any]:
-    return {"checks": {}, "status": ""} | content
+    return {"checks": {}, "status": "", "steps": {}} | content
 
 
 def read_settings(heading: dict[str, Any]) -> dict[str, str]:

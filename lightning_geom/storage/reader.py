@@ -14,7 +14,7 @@ import yaml
 from lightning_geom.runtime.settings import flat_settings
 from lightning_geom.storage import migrations
 from lightning_geom.storage.audit import AuditSummary, Hardest, decode_audit, decode_hardest
-from lightning_geom.storage.encoding import FORMAT_VERSION, decode_findings, decode_maps
+from lightning_geom.storage.encoding import FORMAT_VERSION, decode_findings, decode_maps, decode_steps
 from lightning_geom.storage.files import GivenPath, Location, listing, locate, refresh, replace_file, shown
 from lightning_geom.storage.run import Run, reviewed
 
@@ -84,6 +84,7 @@ def _read_findings(run: Run, content: dict[str, Any]) -> None:
     run.warnings = [str(text) for text in content["warnings"]]
     run.checks = {str(kind): str(reason) for kind, reason in content["checks"].items()}
     run.status = str(content["status"])
+    run.steps = decode_steps(content["steps"])
 
 
 def _read_heading(run: Run, content: dict[str, Any]) -> None:

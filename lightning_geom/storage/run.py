@@ -8,6 +8,7 @@ from lightning_geom.findings.review import Review
 from lightning_geom.measurement.snapshot import Snapshot
 from lightning_geom.runtime.faults import Faults, warn_of_failed_rule
 from lightning_geom.storage.audit import AuditSummary, Hardest
+from lightning_geom.training.record import StepRecord
 
 RUNNING, FINISHED = "running", "finished"
 MAIN = ""  # The name of the probe that is not among the `extra_probes`.
@@ -30,6 +31,7 @@ class Run:
         audit: The counts of an audit, and the top of its rankings.
         settings: Its hyperparameters as text, by dotted name.
         status: "running", "finished", how else it ended, or "" if that is not known.
+        steps: Counts and sums of the real training steps.
     """
 
     name: str
@@ -46,6 +48,7 @@ class Run:
     audit: AuditSummary | None = None
     settings: dict[str, str] = field(default_factory=dict)
     status: str = ""
+    steps: StepRecord = field(default_factory=StepRecord)
 
 
 def reviewed(run: Run) -> Run:

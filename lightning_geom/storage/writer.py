@@ -11,7 +11,7 @@ import torch
 
 from lightning_geom.measurement.snapshot import Snapshot
 from lightning_geom.runtime.batches import Batch
-from lightning_geom.storage.encoding import encode, encode_maps
+from lightning_geom.storage.encoding import encode, encode_maps, encode_steps
 from lightning_geom.storage.files import (
     Location,
     append_file,
@@ -136,7 +136,10 @@ class RunWriter:
             self._written = len(run.history)
             write_json(self.folder / MAPS, {"maps": [encode_maps(s) for s in run.history if s.maps]})
         notes = {"findings": [*map(asdict, run.findings)], "warnings": run.warnings, "description": run.description}
-        write_json(self.folder / FINDINGS, notes | {"checks": run.checks, "status": run.status})
+        write_json(
+            self.folder / FINDINGS,
+            notes | {"checks": run.checks, "status": run.status, "steps": encode_steps(run.steps)},
+        )
         if run.training is not None and not (self.folder / TRAINING).exists():
             write_json(self.folder / TRAINING, encode(run.training))
         baseline_files = (self.folder / "baseline.json", self.folder / "baseline.csv")

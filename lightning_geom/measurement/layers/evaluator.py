@@ -178,6 +178,7 @@ class Evaluator:
             relu_depths={name: max(0, specs[name].relus - specs[other].relus) for name, other in references.items()},
             references=dict(references),
             inner=[name for name, spec in specs.items() if spec.is_inner],
+            widths={name: spec.width for name, spec in specs.items()},
             points=self._options.points,
             split=self._reader.data.split or "",
             chance=cache.chance,

@@ -4,26 +4,40 @@ Each function gives the facts of one topic. They are empty if nothing was seen, 
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from lightning_geom._errors import Note, attempt
 from lightning_geom.probing.planning.future import place_that_sees, shifted_input
 from lightning_geom.probing.planning.output_plan import comparisons, last_module_before, module_name
+from lightning_geom.probing.planning.perturbation import Summaries
 from lightning_geom.probing.planning.runner import TrialRunner
 from lightning_geom.probing.planning.trace import Comparison, Trace
 from lightning_geom.probing.planning.trials import Trials
 from lightning_geom.probing.reading.hooks import Place
 from lightning_geom.probing.reading.plan import LossFacts, Observed, Spot
-from lightning_geom.runtime.batches import sample_axes
+from lightning_geom.runtime.batches import (
+    Batch,
+    keyed_tensors,
+    main_field,
+    map_tensors,
+    primary,
+    sample_axes,
+    select,
+    tensors,
+)
 
 # Samples are mixed if the others get this fraction of the squared response to one. New attention passes on little.
 _FOREIGN_FRACTION = 1e-5
 _ROUNDING = 1e-3
 _LEAST_ZEROS = 0.2
+_FEW = 3
+_PADDING_FRACTION = 0.5  # Of the distance between samples. A convolution's edge moves a sample by far less.
 _NORMALISATIONS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 
 
@@ -122,6 +136,47 @@ def dropout(trials: Trials) -> Spot:
     return {} if after is None else {"layer": trials.names.get(after, after.module) or "the model"}
 
 
+def _trailing_padding(data: Any, count: int) -> Tensor | None:
+    """Return how many positions each sample ends in that its mask leaves out, or else that are all 0."""
+    main = next(iter(tensors(main_field(primary(data)))), None)
+    if main is None or main.ndim not in (2, 3) or len(main) != count:
+        return None
+    masks = [x for keys, x in keyed_tensors(data) if keys[-1:] == ("attention_mask",) and x.shape == main.shape[:2]]
+    is_padding = (masks[0] if masks else main).reshape(count, main.shape[1], -1).eq(0).all(2)
+    return is_padding.flip(1).cumprod(1).sum(1)
+
+
+def _with_and_without_padding(batch: Batch) -> list[Batch]:
+    """Return a few samples, then copies of the shortest of them, and those without their padding."""
+    data = batch.load()
+    padding = _trailing_padding(data, batch.count)
+    if padding is None or padding.max() == padding.min():
+        return []
+    length = tensors(main_field(primary(data)))[0].shape[1]
+    row, real = int(padding.argmax()), max(1, length - int(padding.max()))
+    copies = select(data, batch.count, [row] * _FEW)
+    trimmed = map_tensors(copies, lambda x: x[:, :real].clone() if x.shape[:2] == (_FEW, length) else x)
+    few = select(data, batch.count, [k % batch.count for k in range(_FEW)])
+    return [replace(batch, data=each, count=_FEW, rows=None) for each in (few, copies, trimmed)]
+
+
+def _padding(runner: TrialRunner, trials: Trials) -> Spot | None:
+    """Return where a sample's vector changes with the length of its batch, if batches differ in that."""
+    vectors = [place for place in trials.places_on_path if place.side == "output" and trials.is_data(place)][-1:]
+    if len(runner.probe.shapes) < 2 or not vectors or len(trials.value(last := vectors[0]).shape) != 2:
+        return None
+    summaries: list[Summaries] = []
+    with attempt():  # The model may need a least length, or have been given the length in another form.
+        summaries = runner.summaries_of(trials, _with_and_without_padding)
+    if not summaries or trials.is_random(last) or any(last not in each for each in summaries):
+        return None
+    few, padded, trimmed = (each[last] for each in summaries)
+    if padded.shape != trimmed.shape or len(few) != _FEW:
+        return None
+    has_moved = (padded[0] - trimmed[0]).norm() > _PADDING_FRACTION * torch.pdist(few).mean() + _ROUNDING * few.norm()
+    return {"layer": module_name(trials, last)} if has_moved else {}
+
+
 def _normalised(trials: Trials) -> dict[str, str]:
     """Return, by first module with weights, the normalisation that follows it at once."""
     calls = trials.trace.calls.values()
@@ -150,6 +205,7 @@ def observe(runner: TrialRunner, trials: Trials) -> tuple[Observed, list[Note]]:
         "future": partial(_future, runner, with_loss),
         "mixing": partial(mixing, trials),
         "dropout": partial(dropout, trials),
+        "padding": partial(_padding, runner, trials),
         "unowned": lambda: None if runner.is_sharded else unowned,
         "normalised": partial(_normalised, trials),
         "batch_norm": partial(_batch_norm, trials),

@@ -197,6 +197,16 @@ class TrialRunner:
         are_alike = not any(perturbation.differs(ours[place], theirs[place], value.dtype) for place, value in shared)
         return self._ranks.broadcast(bool(shared) and are_alike)
 
+    def summaries_of(
+        self, trials: Trials, make_batches: Callable[[Batch], list[Batch]]
+    ) -> list[perturbation.Summaries]:
+        """Return a summary of each tensor, for each of the batches that are made from the probe's first."""
+        summarise = partial(perturbation.summarise, trials.modules, trials.caller, trials.trace)
+        with self._ranks.together():
+            batches = self._ranks.broadcast(make_batches(self.probe.example))
+        with self._passes(trials.caller) as run:
+            return self._ranks.broadcast([host_copy(run(batch, summarise, TRIAL_SEED)) for batch in batches])
+
     def response_to_top_right(self, trials: Trials, source: LayerSpec, grid: Grid) -> dict[Place, Response]:
         """Return how each tensor responds when the top right part of each image at the input `source` changes."""
         trace = trials.trace

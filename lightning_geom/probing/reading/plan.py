@@ -41,6 +41,7 @@ class Observed(TypedDict, total=False):
         future: Where an output depends on a later position.
         mixing: Where samples get mixed.
         dropout: After which layer dropout is applied in evaluation mode.
+        padding: Where a sample's output changes with the length that it is padded to.
         unowned: The shapes of the weights that the model uses and does not register.
         normalised: By first module with weights, the normalisation that follows it at once.
         batch_norm: The first BatchNorm.
@@ -51,6 +52,7 @@ class Observed(TypedDict, total=False):
     future: Spot
     mixing: Spot
     dropout: Spot
+    padding: Spot
     unowned: dict[str, list[int]]
     normalised: dict[str, str]
     batch_norm: Spot

@@ -10,8 +10,8 @@ import torch
 from lightning_geom.measurement.readings import AT_THEIR_LARGEST, SCORES, inputs, overview
 from lightning_geom.measurement.snapshot import Snapshot
 from lightning_geom.reporting.names import short_names
+from lightning_geom.reporting.noise import ACCURACIES, chance_level, standard_error
 from lightning_geom.reporting.page.explanations import explain
-from lightning_geom.reporting.page.noise import ACCURACIES, chance_level, standard_error
 from lightning_geom.reporting.tables import (
     axis_label,
     density_curve,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from lightning_geom._errors import listed
 from lightning_geom.measurement.readings import SCORES, ratio, value
 from lightning_geom.measurement.snapshot import Snapshot
-from lightning_geom.reporting.page.noise import WITH_KNOWN_NOISE, rounded, standard_error
+from lightning_geom.reporting.noise import WITH_KNOWN_NOISE, rounded, standard_error
 from lightning_geom.storage.run import FINISHED, RUNNING, Run
 
 # In standard errors of a difference. Layers need more than the score, since there are many of them to try.

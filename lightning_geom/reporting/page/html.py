@@ -14,6 +14,7 @@ from lightning_geom.reporting.page.data import page_data
 from lightning_geom.reporting.page.differences import overlay, trouble
 from lightning_geom.reporting.page.explanations import explain
 from lightning_geom.reporting.sources import gather_runs
+from lightning_geom.reporting.summary import first_steps, verdict
 from lightning_geom.reporting.tables import check_layer, grouped_checks, layer_table, short_number
 from lightning_geom.storage.files import GivenPath, locate, replace_file
 from lightning_geom.storage.run import RUNNING, Run
@@ -84,6 +85,8 @@ def render_page(runs: list[Run], layer: str | None = None, left_out: Sequence[st
         # A run that writes its own report is still running as a matter of course.
         troubles=[*left_out, *(trouble(run) for run in runs if len(runs) > 1 or run.status != RUNNING)],
         explain=explain,
+        verdict=verdict,
+        first_steps=first_steps,
         data=page_data(plotted_runs, layer) if plotted_runs else None,
         layer_table=layer_table,
         grouped_checks=grouped_checks,

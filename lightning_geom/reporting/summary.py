@@ -1,0 +1,82 @@
+"""A run in a few sentences, for the console and the report: whether it learned, and what its first steps were."""
+
+import math
+
+from lightning_geom._errors import counted
+from lightning_geom.measurement.readings import on_latest_probe
+from lightning_geom.reporting.noise import standard_error
+from lightning_geom.storage.run import Run
+from lightning_geom.training.record import Group, StepRecord, Term, TokenSums, guess_loss, mean_loss
+
+_LEAST_FALL = 0.05  # Of a loss.
+_MOST_GROUPS = 3
+
+
+def _verdict_of_score(run: Run) -> str | None:
+    first, last = on_latest_probe(run.history)[0], run.history[-1]
+    name = "accuracy" if "accuracy" in last.output else "r2"
+    if name not in last.output or last.step < run.steps.step:
+        return None
+    start, end, guess = first.output.get(name, math.nan), last.output[name], last.output.get("trivial_accuracy", 0)
+    noise = 2 * standard_error(name, end, int(last.predictions.get("rows", last.samples)))
+    numbers = f"its {name} went from {start:.3g} to {end:.3g}, where a constant guess gets {guess:.3g}"
+    if not end > guess + noise:
+        return f"The model has not learned: {numbers}."
+    return (
+        f"The model learned: {numbers}." if end > start + noise else f"The model is no better than before: {numbers}."
+    )
+
+
+def verdict(run: Run) -> str:
+    """Return a sentence on whether the model learned, by its score on the probe or else by its training loss."""
+    if run.history and (by_score := _verdict_of_score(run)):
+        return by_score
+    if len(blocks := run.steps.blocks) < 2 or run.steps.optimizers != 1:
+        return "Whether the model learned cannot be told: it has no score, and no single loss to follow."
+    start, end = blocks[0]["loss"], blocks[-1]["loss"]
+    has_fallen = end < start - _LEAST_FALL * abs(start)
+    return f"The training loss {'fell' if has_fallen else 'has not fallen: it went'} from {start:.3g} to {end:.3g}."
+
+
+def _group(group: Group) -> str:
+    return f"{group['weights']:,} by {group['optimizer']} at a rate of {group['rate']:.3g}"
+
+
+def _term(term: Term) -> str:
+    sums = term["first"]
+    if not sums.get("counted"):
+        return f"{term['name']} with no target that counts" if term["name"] else "a term in which no target was seen"
+    text = f"{term['name']} {mean_loss(sums):.3g} (a constant guess: {guess_loss(term, sums):.3g})"
+    if "sizes" in sums:
+        sizes = sums["sizes"]
+        text += f" on {sum(map(bool, sizes))} of {len(sizes)} classes, the largest with {max(sizes) / sum(sizes):.0%}"
+    elif "least" in sums:
+        text += f" on targets from {sums['least']:.3g} to {sums['most']:.3g}"
+    return text + (
+        f", ignoring {1 - sums['counted'] / sums['entries']:.0%}" if sums["counted"] < sums["entries"] else ""
+    )
+
+
+def _tokens(tokens: TokenSums) -> str:
+    padding = "padding counts" if tokens["counted_padding"] else "padding does not count"
+    ends = f"{tokens['counted_ends']:.0f} of {counted(int(tokens['ends']), 'end token')} count"
+    return f"{tokens['counted']:.0f} of {tokens['real']:.0f} count; {padding}; {ends}"
+
+
+def first_steps(record: StepRecord) -> dict[str, str]:
+    """Return facts of the first steps by topic, for the mistakes that no rule knows. Without steps there are none."""
+    if not record.blocks:
+        return {}
+    groups = [_group(group) for group in record.groups if group["weights"]] or ["none"]
+    more = [f"{len(groups) - _MOST_GROUPS} more groups"] if len(groups) > _MOST_GROUPS else []
+    planned = f"{record.last_step:,.0f} planned" if record.last_step > 0 else ""
+    epoch = f"an epoch reads {record.epoch_fraction:.0%} of the data" if record.epoch_fraction > 0 else ""
+    facts = {
+        "weights": "; ".join(
+            [*groups[:_MOST_GROUPS], *more, *([f"{record.frozen:,} frozen"] if record.frozen else [])]
+        ),
+        "steps": "; ".join(filter(None, (planned, epoch))),
+        "loss": "; ".join(dict.fromkeys(map(_term, record.terms))),
+        "tokens": _tokens(record.tokens) if record.tokens else "",
+    }
+    return {topic: text for topic, text in facts.items() if text}

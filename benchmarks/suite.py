@@ -19,6 +19,7 @@ SUITE = {
     "two_ranks": "ranks",
     "epoch": "training",
     "short_epochs": "training",
+    "real_steps": "training",
     "stable_pretraining": "rival",
     "budget": "training",
     "repeated": "training",

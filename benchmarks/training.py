@@ -164,3 +164,21 @@ def short_epochs(bench: Bench) -> Iterator[Row]:
         f"{median(whole):.2f}x the unwatched fit ({min(whole):.2f} to {max(whole):.2f}); {median(by_hooks):.2f}x by "
         f"the time in its hooks; {len(monitor.history)} measurements",
     )
+
+
+class _StepClock(HookClock):
+    """Times the monitor's hooks between the first measurement and the last."""
+
+    def on_train_epoch_end(self, *_: Any) -> None:
+        self.epoch, self.in_epoch = self._bench.now() - self.first_batch, self.in_all
+
+
+def real_steps(bench: Bench) -> Iterator[Row]:
+    clocks = [_StepClock(bench, GeometryMonitor) for _ in range(3)]
+    for clock in clocks:
+        _digits_fit([GeometryMonitor(every_n_epochs=1000, report=False), clock])
+    best = min(clocks, key=lambda clock: clock.added)
+    yield Row(
+        "The 3,000 steps of that MLP: all that the callback does between its measurements",
+        f"{best.added:+.1%} ({best.in_epoch:.3g} s of {best.epoch:.3g} s)",
+    )

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from lightning_geom import GeometryMonitor, Tracker
 from lightning_geom.huggingface import GeometryCallback
@@ -34,20 +34,27 @@ class Job:
     steps: int = 16
     every: int = 8
     shuffles: bool = True
+    clears: bool = True
+    batch_size: int = BATCH
+    collate: Callable = default_collate
+    scheduler: Callable = lambda optimizer: torch.optim.lr_scheduler.ConstantLR(optimizer, 1)
     options: dict = field(default_factory=dict)
 
     def build(self):
         torch.manual_seed(0)
         net = self.net()
-        return net, torch.optim.Adam(self.trained(net), self.lr)
+        optimizer = torch.optim.Adam(self.trained(net), self.lr)
+        if not self.clears:
+            optimizer.zero_grad = lambda *_, **__: None
+        return net, optimizer, self.scheduler(optimizer)
 
     def loaders(self):
-        train = DataLoader(TensorDataset(*self.train), BATCH, shuffle=self.shuffles)
-        return train, DataLoader(TensorDataset(*self.validation), BATCH)
+        train = DataLoader(TensorDataset(*self.train), self.batch_size, self.shuffles, collate_fn=self.collate)
+        return train, DataLoader(TensorDataset(*self.validation), BATCH, collate_fn=self.collate)
 
 
 def under_lightning(job):
-    net, optimizer = job.build()
+    net, optimizer, scheduler = job.build()
 
     class Model(lightning.LightningModule):
         def training_step(self, batch, _):
@@ -57,7 +64,7 @@ def under_lightning(job):
             return job.loss(self.net(batch[0]), batch[1])
 
         def configure_optimizers(self):
-            return optimizer
+            return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
     model = Model()
     model.net = net
@@ -79,39 +86,49 @@ def under_hugging_face(job):
     def rows(data):
         return [{"x": x, "labels": y} for x, y in zip(*data, strict=True)]
 
-    net, optimizer = job.build()
+    def collate(samples):
+        return dict(zip(("x", "labels"), job.collate([(each["x"], each["labels"]) for each in samples]), strict=True))
+
+    net, optimizer, scheduler = job.build()
     arguments = transformers.TrainingArguments(
         "run",
         max_steps=job.steps,
-        per_device_train_batch_size=BATCH,
+        per_device_train_batch_size=job.batch_size,
         per_device_eval_batch_size=BATCH,
         train_sampling_strategy="random" if job.shuffles else "sequential",
-        lr_scheduler_type="constant",
         max_grad_norm=0,
         **{"report_to": "none", "use_cpu": True, "disable_tqdm": True, "save_strategy": "no"},
     )
     trainer = transformers.Trainer(
-        _WithLoss(net, job.loss), arguments, None, rows(job.train), rows(job.validation), optimizers=(optimizer, None)
+        _WithLoss(net, job.loss),
+        arguments,
+        collate,
+        rows(job.train),
+        rows(job.validation),
+        optimizers=(optimizer, scheduler),
     )
     options = {"every_n_steps": job.every, "report": False} | job.options
     options["extra_probes"] = {
         name: data if isinstance(data, str) else rows(data) for name, data in options.get("extra_probes", {}).items()
     }
+    trainer.model.zero_grad = optimizer.zero_grad
     trainer.add_callback(callback := GeometryCallback(trainer, **options))
     trainer.train()
     return callback
 
 
 def in_a_plain_loop(job):
-    (net, optimizer), (train, validation) = job.build(), job.loaders()
+    (net, optimizer, scheduler), (train, validation) = job.build(), job.loaders()
     options = {"forward_fn": lambda model, batch: job.loss(model.net(batch[0]), batch[1])} | job.options
     options["extra_probes"] = options.get("extra_probes", {}) | {"train": train}
     tracker = Tracker(nn.ModuleDict({"net": net}), validation, **options)
     tracker.measure(0)
     for step, (x, y) in enumerate(islice(chain.from_iterable(repeat(train)), job.steps), 1):
         optimizer.zero_grad()
-        job.loss(net(x), y).backward()
+        tracker.observe(loss := job.loss(net(x), y), optimizer)
+        loss.backward()
         optimizer.step()
+        scheduler.step()
         if step % job.every == 0:
             tracker.measure(step)
     return tracker

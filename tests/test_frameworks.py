@@ -18,7 +18,7 @@ from lightning_geom.reporting import load_run
 from tests.frameworks import FRAMEWORKS, TRAINERS, Job, perceptron
 from tests.models import blobs
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(NaN or infinite activations|Dead layer)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(NaN or infinite activations|Dead layer|looks like padding)")
 
 
 class Applies(nn.Module):
@@ -77,12 +77,43 @@ class ReadsBothWays(nn.Module):
         return self.head(self.rnn(self.embedding(ids))[0]).transpose(1, 2)
 
 
+def rare(seed, count):
+    x = blobs(seed, 4 * count)[0][:, 4:].repeat(1, 2)
+    return x, (x[:, 0] + blobs(seed + 2, 4 * count)[0][:, 7] * 3 > 4).long()
+
+
+def shifted_images(seed, count):
+    """Each has a brightness of its own, which BatchNorm removes from a batch of one, and not with running statistics."""
+    noise = torch.randn(count, 1, 17, generator=torch.Generator().manual_seed(seed))
+    masks = (noise[..., 1:] > 0).float()
+    return (masks + 5 * noise[..., :1]).view(count, 1, 4, 4), masks.view(count, 1, 4, 4)
+
+
+def many_classes(seed, count):
+    return blobs(seed, 2 * count, classes=8)
+
+
+def sentences(seed, count):
+    ids = torch.randint(1, 4, (count, 12), generator=torch.Generator().manual_seed(seed))
+    lengths, labels = 2 + torch.arange(count) % 3 + torch.arange(count) // 16 % 8, torch.arange(count) % 4
+    return (ids + 3 * labels[:, None]) * (torch.arange(12) < lengths[:, None]), labels
+
+
+def trimmed(samples):
+    ids, labels = torch.utils.data.default_collate(samples)
+    return ids[:, : (ids > 0).sum(1).max()], labels
+
+
+def averaging_words():
+    return nn.Sequential(nn.Embedding(13, 8), nn.Tanh(), Applies(lambda x: x.mean(1)), nn.Linear(8, 4))
+
+
 def splits(make):
     return {"train": make(0, 256), "validation": make(1, 128)}
 
 
 BY_CLASS = blobs()[1].argsort()
-ONCE = {"steps": 8}
+ONCE, LONG = {"steps": 8}, {"steps": 200, "every": 200}
 FAULTS = {
     "non_finite": Job(harmed(lambda layer: layer.weight[0].fill_(math.nan)), **ONCE),
     "scale": Job(harmed(lambda layer: layer.weight.mul_(1e7)), **ONCE),
@@ -106,16 +137,42 @@ FAULTS = {
         options={"extra_probes": {"train": "train"}},
     ),
     "forgetting": Job(**splits(other_task), lr=0.03, steps=160, every=160, options={"extra_probes": {"old": blobs(2)}}),
-    "poor_predictions": Job(lr=1e-7, steps=512, every=512),
+    "poor_predictions": Job(
+        loss=lambda out, y: F.mse_loss(out, out.detach().flip(1)) + 0 * F.cross_entropy(out, y), steps=512, every=512
+    ),
+    "learning_rate": Job(lr=1e-7, steps=512, every=512),
+    "bad_targets": Job(
+        lambda: perceptron(outputs=1),
+        lambda out, y: F.binary_cross_entropy_with_logits(out[:, 0], 255.0 * (y > 1)),
+        steps=24,
+        every=24,
+    ),
+    "stale_gradients": Job(clears=False, steps=24, every=24),
+    "imbalance": Job(lambda: perceptron(outputs=2), **splits(rare), batch_size=128, **LONG),
+    "loss_outweighed": Job(loss=lambda out, y: F.cross_entropy(out, y) + 1e3 * out.square().mean(), **LONG),
+    "train_eval_gap": Job(
+        lambda: nn.Sequential(nn.Conv2d(1, 4, 1), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 1, 1)),
+        F.binary_cross_entropy_with_logits,
+        **splits(shifted_images),
+        batch_size=1,
+        lr=0.03,
+        options={"ignore": "input_scale"},
+        **LONG,
+    ),
+    "bottleneck": Job(lambda: perceptron(nn.Sigmoid(), nn.Linear(1, 8), outputs=1), **splits(many_classes), **LONG),
+    "reads_padding": Job(averaging_words, **splits(sentences), collate=trimmed, **ONCE),
     "target_scale": Job(lambda: perceptron(outputs=1), F.mse_loss, **splits(regression), **ONCE),
     "wrong_loss_input": Job(lambda: perceptron(nn.Softmax(1)), **ONCE),
     "mixed_samples": Job(with_inside(lambda x: x - x.mean(0)), **ONCE),
     "sees_future": Job(ReadsBothWays, **splits(texts), **ONCE),
     "dropout_in_eval": Job(with_inside(F.dropout), **ONCE),
 }
-SLOW = ("overfitting", "forgetting", "poor_predictions")
-# A plain loop shows no batch, and so not their order.
-WITHOUT_EVIDENCE = {("plain loop", "unshuffled")}
+SLOW = [kind for kind, job in FAULTS.items() if job.steps > 100]
+# A plain loop shows neither its batches nor its length.
+WITHOUT_EVIDENCE = {
+    "unshuffled": "only a Trainer shows",
+    **dict.fromkeys(("imbalance", "loss_outweighed", "train_eval_gap", "bottleneck"), "whose length is known"),
+}
 
 
 def test_every_kind_has_a_fault():
@@ -126,8 +183,8 @@ def test_every_kind_has_a_fault():
 @pytest.mark.parametrize("kind", [pytest.param(k, marks=[pytest.mark.slow] if k in SLOW else []) for k in FAULTS])
 def test_a_fault_is_named(kind, framework):
     monitor = FRAMEWORKS[framework](FAULTS[kind])
-    if (framework, kind) in WITHOUT_EVIDENCE:
-        assert monitor.findings == [] and "only a Trainer shows" in monitor._record().checks[kind]
+    if framework not in TRAINERS and kind in WITHOUT_EVIDENCE:
+        assert monitor.findings == [] and WITHOUT_EVIDENCE[kind] in monitor._record().checks[kind]
     else:
         assert [finding.kind for finding in monitor.findings] == [kind]
 

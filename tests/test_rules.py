@@ -8,6 +8,7 @@ import pytest
 from lightning_geom import Snapshot
 from lightning_geom.findings.finding import RULES, Evidence
 from lightning_geom.findings.review import PASSED, Review
+from lightning_geom.training.record import StepRecord
 
 MOMENTS = {"mean": 0.0, "std": 1.0, "bulk": 1.0, "largest": 4.0}
 LAYER = {
@@ -42,7 +43,31 @@ def snapshot(step, split="validation", samples=1000):
         weights={"fc": {"norm": 1.0, "change": step / 2000}},
         output={"accuracy": 0.85, "trivial_accuracy": 0.1},
         predictions=dict(PREDICTIONS),
-        observations={"loss": {}, "mixing": {}, "future": {}, "dropout": {}, "unowned": {}},
+        observations={
+            "loss": {},
+            "mixing": {},
+            "future": {},
+            "dropout": {},
+            "padding": {},
+            "batch_norm": {"layer": "bn"},
+        },
+        widths={"input": 64, "first": 64, "last": 64},
+    )
+
+
+def sound_steps():
+    sums = {"entries": 1000, "counted": 1000, "loss": 400, "sizes": [100] * 10, "hits": [85] * 10}
+    term = {"name": "cross_entropy", "kind": "classes", "classes": 10, "is_weighted": False}
+    return StepRecord(
+        step=1000,
+        last_step=1000,
+        peak_rate=0.01,
+        optimizers=1,
+        groups=[{"optimizer": "SGD", "weights": 100, "rate": 0.01}],
+        blocks=[{"step": step, "loss": 0.4 + 40 / step, "rate": 0.01} for step in range(20, 1001, 20)],
+        terms=[term | {"first": deepcopy(sums), "recent": deepcopy(sums)}],
+        pulls=[0.1],
+        updates=19,
     )
 
 
@@ -50,7 +75,7 @@ def sound_run():
     history, training = [snapshot(step) for step in (0, 500, 1000)], snapshot(30, "train", 1024)
     training.batches = ORDER | OVERLAP | NEIGHBOURS
     probes = {"train": [snapshot(each.step, "train") for each in history], "old task": deepcopy(history)}
-    return Evidence(1000, history, probes, training)
+    return Evidence(1000, history, probes, training, sound_steps())
 
 
 def layer(name, **values):
@@ -99,6 +124,40 @@ def entrance(std):
 
 def validation_input(**moments):
     return lambda run: run.start.inputs["input"].update(moments)
+
+
+def steps(**fields):
+    return lambda run: vars(run.steps).update(fields)
+
+
+def term(part, **sums):
+    return lambda run: run.steps.terms[0][part].update(sums)
+
+
+def blocks(name, value_at):
+    return lambda run: [block.update({name: value_at(block["step"])}) for block in run.steps.blocks]
+
+
+def tokens(**sums):
+    sound = {"texts": 100, "real": 900, "counted": 900, "copies": 900, "padding": 300, "counted_padding": 0}
+    return steps(tokens=sound | {"empty": 0, "ends": 100, "counted_ends": 100} | sums)
+
+
+def replay(balanced_accuracy):
+    def change(run):
+        vars(run)["replay"] = Snapshot(step=1000, predictions=PREDICTIONS | {"balanced_accuracy": balanced_accuracy})
+
+    return change
+
+
+def width(value):
+    return lambda run: run.now.widths.update(last=value)
+
+
+RARE = {"sizes": [940, 60]}
+POOR = both(accuracy(0.3), layer("last", knn_accuracy=0.3, linear_accuracy=0.3), probe("train", 0.3))
+RISEN = both(blocks("loss", lambda step: 0.5 if 100 < step < 400 else 2.3), term("recent", loss=2300))
+WARM_UP = blocks("rate", lambda step: min(0.01, step / 50_000))
 
 
 def training_neighbours(value):
@@ -159,6 +218,19 @@ CASES = {
     ),
     "mixed_samples": (observed(mixing={"layer": "first", "side": "input"}), observed(), "first", "before this layer"),
     "sees_future": (observed(future={"layer": "last", "position": 4}), observed(), "last", "output at position 3"),
+    "reads_padding": (observed(padding={"layer": "last"}), observed(), "last", "length of its batch"),
+    "bad_targets": (tokens(counted_ends=0), tokens(counted_ends=0, copies=90), None, "100 of the first 100 texts"),
+    "imbalance": (term("recent", **RARE, hits=[935, 3]), term("recent", **RARE, hits=[900, 40]), None, "only 5%"),
+    "loss_outweighed": (both(steps(pulls=[60]), term("recent", loss=2290)), steps(pulls=[20_000]), None, "60 times"),
+    "stale_gradients": (steps(stale_updates=19), steps(stale_updates=1), None, "19 of 19"),
+    "learning_rate": (both(RISEN, WARM_UP), RISEN, None, "Lower the peak"),
+    "train_eval_gap": (
+        both(accuracy(0.2), replay(0.2)),
+        both(accuracy(0.2), replay(0.85), layer("last", linear_accuracy=0.25)),
+        "bn",
+        "11% in evaluation mode",
+    ),
+    "bottleneck": (both(POOR, replay(0.85), width(1)), both(POOR, replay(0.85)), "last", "only 1 unit"),
     "dropout_in_eval": (observed(dropout={"layer": "first"}), observed(), "first", "training=self.training"),
 }
 
@@ -184,9 +256,30 @@ def test_a_sound_run_passes_every_check_that_applies():
 def test_a_rule_tells_its_fault_from_the_look_alike(kind):
     fault, look_alike, first_layer, words = CASES[kind]
     (finding,) = reviewed(fault).findings
-    assert (finding.kind, finding.layers[0]) == (kind, first_layer) and words in finding.message
+    assert (finding.kind, next(iter(finding.layers), None)) == (kind, first_layer) and words in finding.message
     review = reviewed(look_alike)
     assert review.findings == [] and review.checks[kind] == PASSED
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "words"),
+    [
+        (tokens(empty=95), "bad_targets", "no label but -100"),
+        (tokens(counted_padding=300), "bad_targets", "25% of the labels"),
+        (term("first", counted=0), "bad_targets", "ignored all"),
+        (blocks("rate", lambda step: 0.01 * (step < 200)), "learning_rate", "since step 200"),
+        (blocks("rate", lambda step: 0.01 * (step < 900)), None, ""),
+        (steps(schedule_steps=64_000), "learning_rate", "64000 steps long"),
+        (both(accuracy(0.1), lambda run: run.now.weights["fc"].update(change=1e-3)), "learning_rate", "raise the"),
+        (steps(groups=[]), "not_learning", "no weight that requires gradients"),
+        (steps(non_finite={"step": 977, "origin": "gradients"}), "non_finite", "non_finite, step 977"),
+        (batches(twins=300, conflicting_twins=300, distinct=0.85), "labels_uninformative", "for 300 of them"),
+        (batches(twins=1024, conflicting_twins=1000, distinct=0.1), None, ""),
+    ],
+)
+def test_further_forms_of_a_kind(fault, kind, words):
+    found = [(finding.kind, words in str(finding)) for finding in reviewed(fault).findings]
+    assert found == ([(kind, True)] if kind else [])
 
 
 def test_a_symptom_is_put_down_to_its_cause_unless_that_is_ignored():

@@ -236,12 +236,12 @@ def _has_many_classes(run: Evidence) -> str | None:
 
 @rule(
     *("non_finite", "wrong_loss_input", "bad_targets"),
-    needs=[_has_many_classes, requirements.quantities("knn_accuracy"), requirements.steps(_LEAST_STEPS)],
+    needs=[_has_many_classes, requirements.quantities("knn_accuracy"), requirements.late_steps],
     is_withdrawn=True,
 )
 def bottleneck(run: Evidence) -> Symptom | None:
     now, classes = run.now, run.now.predictions["classes"]
-    if not (now.progress >= _LATE and _own_skill(now) < 0.5):
+    if now.step < _LATE * run.steps.step or not _own_skill(now) < 0.5:
         return None
     for earlier, layer in pairwise(now.scalars):
         before, after = skill(now, earlier), skill(now, layer)

@@ -83,7 +83,7 @@ def rare(seed, count):
 
 
 def shifted_images(seed, count):
-    """Each has a brightness of its own, which BatchNorm removes from a batch of one, and not with running statistics."""
+    """Each has its own brightness, which BatchNorm removes from a batch of one, and not with running statistics."""
     noise = torch.randn(count, 1, 17, generator=torch.Generator().manual_seed(seed))
     masks = (noise[..., 1:] > 0).float()
     return (masks + 5 * noise[..., :1]).view(count, 1, 4, 4), masks.view(count, 1, 4, 4)

@@ -260,7 +260,7 @@ def test_the_facts_are_printed_stored_and_resumed(caplog):
 
 
 @pytest.mark.parametrize(
-    ("rate", "words"), [(0.1, "The model learned: its accuracy"), (0, "The model has not learned")]
+    ("rate", "words"), [(0.1, "The model learned: its accuracy"), (0, "The model is no better than before")]
 )
 def test_the_summarys_first_line_says_whether_the_model_learned(rate, words, caplog):
     class Model(m.Plain):

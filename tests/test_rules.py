@@ -91,7 +91,7 @@ def batches(**facts):
 
 
 def probe(name, knn_accuracy):
-    return lambda run: run.probes[name][-1].scalars["last"].update(knn_accuracy=knn_accuracy)
+    return lambda run: [each.scalars["last"].update(knn_accuracy=knn_accuracy) for each in run.probes[name][1:]]
 
 
 def still(*steps):

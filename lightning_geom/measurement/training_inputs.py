@@ -64,6 +64,8 @@ def measure_training_inputs(
 
 def score_training_batches(training: ProbeReader, step: int) -> Snapshot:
     """Return a snapshot that has only the model's score, in evaluation mode, on the samples that `training` reads."""
-    training.read(Wanted(destinations={layer.name: range(1) for layer in training.plan.layers}, score=True))
+    names = [layer.name for layer in training.plan.layers]
+    sketch = Sketch(_WIDTH, training.options.seed)
+    training.read(Wanted(destinations=dict.fromkeys(names, range(1)), sketch=sketch, score=True))
     score = training.score
     return Snapshot(step=step, output=score.output, predictions=cast(PredictionFacts, score.predictions))

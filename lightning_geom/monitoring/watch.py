@@ -249,7 +249,7 @@ class Watch:
 
     def _evidence_counts(self) -> tuple[int, ...]:
         state = self._results.state
-        news = state.training is not None, state.steps.step, state.steps.has_ended
+        news = state.training is not None, state.steps.step, state.steps.has_ended, bool(state.steps.failure)
         return sum(probe.attempts for probe in self._probes), *news
 
     def _replay_if_suspect(self) -> None:

@@ -37,7 +37,7 @@ class WatchedWeight:
         self._has_new_gradient = False
         self.updates = 0
         self.stale_updates = 0
-        self._hook = weight.register_hook(self._before_accumulation)  # type: ignore[no-untyped-call]
+        self._hook = weight.register_hook(self._before_accumulation)
 
     def look(self) -> None:
         """Take note of an update, if there has been one since the last look."""

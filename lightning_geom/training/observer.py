@@ -124,7 +124,9 @@ class Observer:
         self._doubt: NonFinite = {}
         self._had_finite_batches = False
         configs = [config for m in runtime.model.modules() if (config := vars(m).get("config")) is not None]
-        ends = next((each for config in configs if (each := getattr(config, "eos_token_id", None)) is not None), [])
+        ends: Any = next(
+            (each for config in configs if (each := getattr(config, "eos_token_id", None)) is not None), []
+        )
         self._end_tokens = list(ends) if isinstance(ends, Sequence) else [ends]
         self._labels_are_inputs = not any(getattr(config, "is_encoder_decoder", False) for config in configs)
 

@@ -30,7 +30,7 @@ def _by_class(predicted: Tensor, actual: Tensor, classes: int) -> TermSums:
     return {"sizes": sizes.tolist(), "hits": hits.tolist()}
 
 
-def _alignment(target: Tensor, ignored: int | None, embedded: Sequence[Tensor]) -> TermSums:
+def _alignment(target: Tensor, ignored: int, embedded: Sequence[Tensor]) -> TermSums:
     """Count the targets that are the embedded token of their own position, of the next, and of the one after."""
     target = target.flatten().cpu()
     best: list[list[float]] = []
@@ -52,16 +52,17 @@ def _alignment(target: Tensor, ignored: int | None, embedded: Sequence[Tensor]) 
 def _class_term(found: Compared, embedded: Sequence[Tensor]) -> Term:
     logs, target = (found.output[None], found.target.view(1)) if found.output.ndim == 1 else found[2:4]
     classes = logs.shape[1]
-    is_counted = target != found.ignored
+    ignored = _IGNORED if found.ignored is None else found.ignored
+    is_counted = target != ignored
     own = logs.gather(1, target.where(is_counted, 0).long().unsqueeze(1))
     is_kept = _thinned(is_counted)
     actual, losses = _thinned(target)[is_kept].long(), -_thinned(own)[is_kept].double()
     sums: TermSums = {"entries": len(is_kept), "counted": len(actual), "loss": float(losses.sum())}
     if classes <= _MOST_COUNTED_CLASSES:
         sums |= _by_class(_thinned(logs.argmax(1))[is_kept], actual, classes)
-    term: Term = {"classes": classes, "first": sums | _alignment(target, found.ignored, embedded)}
-    if found.ignored is not None and 0 <= found.ignored < classes:
-        term["ignored"] = found.ignored
+    term: Term = {"classes": classes, "first": sums | _alignment(target, ignored, embedded)}
+    if 0 <= ignored < classes:
+        term["ignored"] = ignored
     return term
 
 
@@ -102,7 +103,11 @@ def read_tokens(batch: Any, end_tokens: Collection[int]) -> TokenSums:
     ids, labels, mask = (batch.get(name, None) for name in ("input_ids", "labels", "attention_mask"))
     if not (isinstance(ids, Tensor) and isinstance(labels, Tensor) and ids.ndim == 2 and ids.shape == labels.shape):
         return {}
-    is_real = mask.cpu() != 0 if isinstance(mask, Tensor) and mask.shape == ids.shape else ids.cpu() == ids.cpu()
+    is_real = (
+        mask.cpu() != 0
+        if isinstance(mask, Tensor) and mask.shape == ids.shape
+        else torch.ones(ids.shape, dtype=torch.bool, device="cpu")
+    )
     ids, labels = ids.cpu(), labels.cpu()
     is_counted = labels != _IGNORED
     is_last = is_real & (is_real.cumsum(1) == is_real.sum(1, keepdim=True))

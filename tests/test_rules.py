@@ -290,6 +290,16 @@ def test_a_symptom_is_put_down_to_its_cause_unless_that_is_ignored():
     assert [finding.kind for finding in reviewed(*changes, ignore=["input_scale"]).findings] == ["dead_units"]
 
 
+def test_a_cause_that_is_seen_late_replaces_the_symptoms_that_followed_its_beginning():
+    run, review = sound_run(), Review()
+    layer("first", dead_units=0.9)(run)
+    review.update(run, (), fail)
+    assert [finding.kind for finding in review.findings] == ["dead_units"]
+    both(RISEN, WARM_UP)(run)
+    review.update(run, (), fail)
+    assert [(finding.kind, finding.step) for finding in review.findings] == [("learning_rate", 120)]
+
+
 def test_of_two_symptoms_that_spread_the_earlier_layer_decides():
     for first, last in (("dead_units", "scale"), ("scale", "dead_units")):
         values = {"dead_units": {"dead_units": 0.9}, "scale": {"mean_width": 4e5}}

@@ -13,6 +13,7 @@ from lightning_geom.measurement.snapshot import Snapshot
 _CAUSES = (
     *("input_scale", "data_mismatch", "target_scale", "wrong_loss_input", "unshuffled"),
     *("bad_targets", "stale_gradients", "learning_rate", "loss_outweighed", "train_eval_gap", "bottleneck"),
+    "labels_uninformative",
 )
 _ORIGINS = {
     "batch": "The batch of this step held NaN or infinity, and so did its loss. Check the data, and how they are "
@@ -197,7 +198,6 @@ def _collapse_symptom(run: Evidence, before: Snapshot, layer: str) -> str | None
 
 @rule(
     *_CAUSES,
-    "labels_uninformative",
     "mixed_samples",
     spreads=True,
     needs=[

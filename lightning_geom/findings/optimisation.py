@@ -16,7 +16,7 @@ _LEAST_SPENT_STEPS = 40
 # A shorter run may be a smoke test, under the schedule of the whole job.
 _LEAST_PLANNED_STEPS = 200
 _MOST_SCHEDULE_EXCESS = 4
-_LEAST_FALL, _LEAST_RISEN_STEPS = 0.2, 50
+_LEAST_FALL, _LEAST_RISE, _LEAST_RISEN_STEPS = 0.2, 1 / 3, 50
 
 
 def _has_watched_updates(run: Evidence) -> str | None:
@@ -62,8 +62,8 @@ def _long_schedule(record: StepRecord) -> str | None:
     return None
 
 
-def _risen_loss(record: StepRecord) -> str | None:
-    """Return how the loss has given back most of its fall for good, if it has. A game of two optimisers may do so."""
+def _risen_loss(record: StepRecord) -> Symptom | None:
+    """Return how the loss has given back much of its fall for good, if it has. A game of two optimisers may do so."""
     recent = [block for block in record.blocks if block["step"] > record.step - _LEAST_RISEN_STEPS]
     earlier = record.blocks[: -max(3, len(recent) + 1)]
     if record.optimizers != 1 or len(earlier) < 2 or not record.data_terms:
@@ -72,7 +72,7 @@ def _risen_loss(record: StepRecord) -> str | None:
     # The worse of two in a row, since the best of many noisy ones is luck.
     best = min((max(pair, key=lambda block: block["loss"]) for pair in pairwise(earlier)), key=lambda b: b["loss"])
     later = record.blocks[len(earlier) :]
-    has_risen = all(block["loss"] > (start + best["loss"]) / 2 for block in later)
+    has_risen = all(block["loss"] - best["loss"] > _LEAST_RISE * (start - best["loss"]) for block in later)
     # Targets that move, as in Q-learning, raise the loss of a constant guess too.
     is_poor = mean_loss(term["recent"]) > guess_loss(term, term["recent"]) / 2 > 0
     if not (best["loss"] < (1 - _LEAST_FALL) * start and has_risen and is_poor):
@@ -80,11 +80,12 @@ def _risen_loss(record: StepRecord) -> str | None:
     peak = max(block["rate"] for block in record.blocks if block["step"] >= best["step"])
     if not peak > best["rate"]:  # Then nothing points to the rate.
         return None
-    return (
+    text = (
         f"The loss fell from {start:.3g} to {best['loss']:.3g} by step {best['step']}, at a learning rate of "
         f"{best['rate']:.3g}. As that rose to {peak:.3g}, the loss went back to {later[-1]['loss']:.3g}. "
         "Lower the peak."
     )
+    return Symptom([], text, step=best["step"], unless=CAUSES_IN_THE_SET_UP)
 
 
 def _has_rates(run: Evidence) -> str | None:
@@ -100,7 +101,7 @@ def learning_rate(run: Evidence) -> Symptom | None:
     if record := run.steps if run.steps.blocks else None:
         if text := _spent_schedule(record) or _long_schedule(record):
             return Symptom([], text)
-        if text := _risen_loss(record):
-            return Symptom([], text, unless=CAUSES_IN_THE_SET_UP)
+        if risen := _risen_loss(record):
+            return risen
     text = None if is_measured(run) else unmoved_failure(run)
     return None if text is None else Symptom([], text, unless=(*CAUSES_IN_THE_SET_UP, *CAUSES_IN_THE_LAYERS))

@@ -116,6 +116,10 @@ def _shortfall(run: Evidence, snapshot: Snapshot) -> str | None:
 
 def _is_improving(run: Evidence) -> bool:
     halfway = run.at((run.start.step + run.now.step) // 2)
+    # With many classes the loss falls long before the accuracy rises.
+    losses = [block["loss"] for block in run.steps.blocks if block["step"] >= halfway.step]
+    if len(losses) > 3 and max(losses[-2:]) < min(losses[:2]) - _LEAST_SKILL * abs(losses[0]):
+        return True
     return bool(halfway.predictions) and _own_skill(run.now) > max(_own_skill(halfway), 0) + _LEAST_SKILL
 
 
@@ -174,7 +178,7 @@ def poor_predictions(run: Evidence) -> Symptom | None:
     if (batch_size := _tiny_batch(run)) is not None:
         facts += f" BatchNorm trains on batches of {batch_size:.0f}."
     if _is_improving(run) and not _has_had_setback(run):
-        facts += " The score is still rising."
+        facts += " It is still improving."
     return Symptom([output_layer(run.now)], f"{shortfall}.{facts} No check has found a cause.")
 
 

@@ -51,6 +51,10 @@ def _end_findings(findings: list[Finding], symptoms: dict[str, Symptom | None], 
             finding.resolved_step = step
 
 
+def _explains(cause: str, kind: str) -> bool:
+    return kind in RULES and cause in RULES[kind].explained_by
+
+
 def _open_finding(findings: list[Finding], kind: str, symptom: Symptom, step: int) -> Finding | None:
     """Add and return a finding for `symptom`, unless there is one for its layers."""
     rule = RULES[kind]
@@ -63,7 +67,10 @@ def _open_finding(findings: list[Finding], kind: str, symptom: Symptom, step: in
         if _is_shown(finding, rule, symptom):  # A number that hovers at a threshold is still one fault.
             finding.resolved_step = None
             return None
-    findings.append(Finding(kind, symptom.layers, symptom.step or step, None, symptom.message))
+    began = symptom.step or step
+    # A cause that is seen late takes the place of the symptoms that have come since it began.
+    findings[:] = [each for each in findings if each.step <= began or not _explains(kind, each.kind)]
+    findings.append(Finding(kind, symptom.layers, began, None, symptom.message))
     return findings[-1]
 
 

@@ -16,7 +16,7 @@ _RANGES = {"sigmoid": "0 to 1", "tanh": "-1 to 1", "relu": "0 upwards", "softplu
 
 _MOST_CLASSES = 32
 _RARE_SHARE, _LEAST_RARE_CASES = 0.25, 20  # The share is that of the most common class.
-_LEAST_RECALL, _SOUND_RECALL = 0.2, 0.8
+_LEAST_RECALL, _SOUND_RECALL = 1 / 3, 0.8
 _MOST_PULL = 10
 _NEAR_THE_GUESS = 0.9
 

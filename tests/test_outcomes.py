@@ -180,18 +180,18 @@ def with_rate(model, rate):
 
 
 @each_spelling
-def test_poor_predictions_when_the_weights_hardly_move(model, data):
+def test_too_low_a_rate_when_the_weights_hardly_move(model, data):
     callback = fit(with_rate(model(), 2e-4), data(*three(0)), data(*three(1, 200)), 16, every_n_epochs=4)
     (finding,) = callback.findings
-    assert (finding.kind, finding.step) == ("poor_predictions", 128)
+    assert (finding.kind, finding.step) == ("learning_rate", 128)
     for part in ("a linear fit to its own features", "the learning rate is 0.0002", "raise the learning rate"):
         assert part in finding.message
 
 
 @pytest.mark.slow
-def test_poor_predictions_of_a_regression_and_of_a_class_that_is_never_predicted():
+def test_the_shortfall_of_a_regression_and_of_a_class_that_is_never_predicted():
     callback = fit(Regresses(lr=1e-6), regression(0), regression(1), 16, every_n_epochs=8)
-    assert kinds(callback) == ["poor_predictions"] and "The model's r2 is" in callback.findings[0].message
+    assert kinds(callback) == ["learning_rate"] and "The model's r2 is" in callback.findings[0].message
 
     def eight(seed):
         return blobs(seed, 400, 8)
@@ -218,7 +218,7 @@ def test_a_plateau_in_a_plain_loop():
         for weight in net.parameters():
             weight.data += 1e-5 * torch.randn_like(weight)
         tracker.measure(step)
-    assert found(tracker) == [("poor_predictions", "6", 500)]
+    assert [(finding.kind, finding.step) for finding in tracker.findings] == [("learning_rate", 500)]
 
 
 def test_each_layer_that_dies_gets_its_own_finding():

@@ -1,4 +1,4 @@
-"""Train the runs of one half that are not in the folder yet, and score today's rules on all of them."""
+"""Train the runs of one half that are not in the folder yet, and score the findings of all of them."""
 
 import argparse
 import json
@@ -16,7 +16,6 @@ from benchmarks.faults.planted import Expected
 from benchmarks.faults.training import train
 from lightning_geom import Finding
 from lightning_geom.reporting import Run, load_run
-from lightning_geom.storage.run import reviewed
 
 
 def _train_all(half: Half, data: Data, out: Path) -> list[Path]:
@@ -36,7 +35,7 @@ def _is_named(expected: Expected, run: Run, findings: list[Finding]) -> bool:
     steps = [snapshot.step for snapshot in run.history if snapshot.step >= expected.onset][:3]
     return any(
         finding.kind in expected.kind.split()
-        and (finding.layers[0] == expected.layer or finding.layers[0].startswith(f"{expected.layer or 'net'}."))
+        and all(name == expected.layer or name.startswith(f"{expected.layer or 'net'}.") for name in finding.layers[:1])
         and expected.onset <= finding.step <= steps[-1]
         for finding in findings
     )
@@ -55,14 +54,14 @@ def main() -> None:
     named, single, alarms = [], [], []
     for folder in _train_all(HALVES[arguments.half], Data(arguments.data), arguments.out / arguments.half):
         run, expected = load_run(folder), json.loads((folder / "expected.json").read_text())
-        findings = reviewed(run).findings
+        findings = run.findings
         if expected is None:
             alarms.append(bool(findings))
         else:
             named.append(_is_named(Expected(*expected), run, findings))
             single.append(len(findings) == 1)
         verdict = ("FALSE ALARM" if findings else "quiet") if expected is None else "named" if named[-1] else "MISSED"
-        print(f"{verdict:12}{folder.name:52}", "; ".join(f"{f.kind} at {f.layers[0]}, step {f.step}" for f in findings))
+        print(f"{verdict:12}{folder.name:52}", "; ".join(f"{f.title}, step {f.step}" for f in findings))
     print(f"\nFaults named: {sum(named)} of {len(named)}. With exactly one finding: {sum(single)}.")
     print(f"Healthy runs with a finding: {sum(alarms)} of {len(alarms)}.")
 

@@ -151,6 +151,13 @@ def test_stop_on_ends_training_on_every_rank(ranks, name):
     assert [results[name, "stopped"] for results in ranks] == [12, 12]
 
 
+@every_strategy
+def test_a_fault_in_one_ranks_steps_fails_every_rank(ranks, name):
+    (text, entries), other = (results[name, "failed"] for results in ranks)
+    assert (text, entries) == other and entries == 2 * 10 * 9
+    assert text.startswith("bad_targets, step 10") and "from 0 to 255" in text
+
+
 def test_two_ranks_give_the_audit_of_one(ranks):
     expected = audited(lambda net: net)
     assert sum(expected["is_leak"]) == 1 and sum(expected["is_duplicate"]) == 52 and any(expected["is_label_error"])

@@ -305,8 +305,8 @@ def test_the_closing_summary(caplog):
 
     caplog.set_level(logging.INFO)
     callback = fit(OtherBatches(kill, lr=1e-3), blobs()[::-1], report=True)
-    (text,) = (message for message in caplog.messages if "\nOverview at step 0 > 32, of net.5" in message)
-    assert text.startswith("The model has not learned: its accuracy went from")
+    (text,) = (message for message in caplog.messages if message.startswith("Overview at step 0 > 32, of net.5"))
+    assert caplog.messages[caplog.messages.index(text) - 1].startswith("The model has not learned: its accuracy")
     accuracy = callback.history[-1].scalars["net.5"]["knn_accuracy"]
     assert f"> {accuracy:.3g}" in text and "- dead_units at net.3, step 16" in text and "Measuring took" in text
     assert "training data were not compared" in text and text.endswith(str(callback.dirpath / "report.html"))

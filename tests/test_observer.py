@@ -4,6 +4,7 @@ import gc
 import logging
 import math
 import weakref
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from benchmarks.counting import counted
 from lightning_geom import FindingError, GeometryMonitor, GeometryWarning, Tracker
 from lightning_geom.reporting import load_run
 from lightning_geom.training import graph, observer
@@ -137,6 +139,18 @@ def test_it_keeps_no_graph_and_no_sample():
     tracker, _ = train(loss, 3)
     gc.collect()
     assert tracker.findings == [] and [each() for each in held] == [None] * 6
+
+
+def test_only_steps_that_are_watched_closely_or_pooled_wait_for_the_device():
+    net, (x, y) = m.mlp(), m.vectors()
+    tracker, optimizer = Tracker(net, (x, y)), still(net.parameters())
+    waits = []
+    for _ in range(200):
+        loss = classify(net, x, y, 0)
+        waits.append(counted(partial(tracker.observe, loss, optimizer)).waits.total())
+        optimizer.zero_grad()
+        loss.backward()
+    assert all(waits[:20]) and waits[100:].count(0) >= 75
 
 
 @pytest.mark.slow
@@ -271,7 +285,7 @@ def test_the_summarys_first_line_says_whether_the_model_learned(rate, words, cap
     m.make_trainer(m.monitor()).fit(
         Model(nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4))), m.loader(m.blobs())
     )
-    assert caplog.messages[-1].startswith(words)
+    assert caplog.messages[-2].startswith(words) and caplog.messages[-1].startswith("Overview")
 
 
 def test_fail_on_raises_after_the_files_are_written():

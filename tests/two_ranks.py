@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 from torchmetrics import Metric, MetricCollection
 
-from lightning_geom import BoundaryScan, GeometryMonitor, GeometryWarning, Tracker, audit, metrics
+from lightning_geom import BoundaryScan, FindingError, GeometryMonitor, GeometryWarning, Tracker, audit, metrics
 from lightning_geom.measurement.layers.evaluation import Evaluation
 from tests import models as m
 from tests.test_batch_norm import stack
@@ -136,6 +136,22 @@ def stopped(strategy, folder):
     return model.global_step
 
 
+class OneBadRank(Model):
+    """Only the second rank has targets out of range."""
+
+    def training_step(self, batch, _):
+        target = (batch[1] == 0) * (1.0 + 254 * self.global_rank)
+        return nn.functional.binary_cross_entropy_with_logits(self(batch[0])[:, 0], target)
+
+
+def failed(strategy, folder):
+    monitor = GeometryMonitor(dirpath=folder, report=False, fail_on=["bad_targets"])
+    try:
+        train(strategy, OneBadRank(), monitor, source=lambda: m.loader(m.vectors(216), 9), max_epochs=2)
+    except FindingError as error:
+        return str(error), monitor._record().steps.terms[0]["first"]["entries"]
+
+
 def audited(wrap):
     """The test split is one batch, so the second rank has none of it."""
     (x, y), (u, v) = m.vectors(700), m.vectors(30, seed=1)
@@ -241,6 +257,7 @@ def main(folder, rank):
         results[name, "stream"] = monitored(name, Model(), own / "other", lambda: m.loader(m.Stream(count=SIZE), 9))
         results[name, "findings"] = with_findings(strategy(), own / "other")
         results[name, "stopped"] = stopped(strategy(), own / "other")
+        results[name, "failed"] = failed(strategy(), own / "other")
         for failing in (0, 1):
             results[name, "fault", failing] = monitored(name, Model(failing), own / "other", strict=False)
     saver = ModelCheckpoint(folder / "saved", monitor="geom_scale/net.relu2")

@@ -20,6 +20,7 @@ from lightning_geom.monitoring.results import Results
 from lightning_geom.monitoring.schedule import Schedule
 from lightning_geom.reporting.console import closing_summary, first_steps_text
 from lightning_geom.reporting.loggers.keys import Keys
+from lightning_geom.reporting.summary import verdict
 from lightning_geom.runtime.batches import Batch
 from lightning_geom.runtime.devices import Clock
 from lightning_geom.storage.checkpoint import Unfinished
@@ -322,8 +323,9 @@ class Watch:
             return
         unchecked = self._training_check.failure if self._training_check else ""
         if self._options.verbose:
-            report = results.outputs[MAIN].report
-            loop.say(closing_summary(results.faults.owner, results.run(), self.clock, report, unchecked))
+            run, report = results.run(), results.outputs[MAIN].report
+            loop.say(verdict(run))
+            loop.say(closing_summary(results.faults.owner, run, self.clock, report, unchecked))
         if self._schedule.budget is not None and self._schedule.budget.complaint:
             loop.say(self._schedule.budget.complaint)
 

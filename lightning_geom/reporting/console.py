@@ -5,7 +5,7 @@ import textwrap
 
 from lightning_geom._errors import counted
 from lightning_geom.measurement.readings import AT_THEIR_LARGEST, on_latest_probe, overview, overview_layer, value
-from lightning_geom.reporting.summary import first_steps, verdict
+from lightning_geom.reporting.summary import first_steps
 from lightning_geom.reporting.tables import grouped_checks, short_number
 from lightning_geom.runtime.devices import Clock
 from lightning_geom.storage.files import Location, shown
@@ -61,8 +61,8 @@ def closing_summary(owner: str, run: Run, clock: Clock, report: Location | None,
     `unchecked` says why the training data could not be compared with the probe, or is "" if they were.
     """
     if not run.history:
-        return "\n".join([verdict(run), f"{owner} has measured nothing. Its warnings say why.", *_finding_lines(run)])
-    lines = [verdict(run), *_overview_lines(run), *_finding_lines(run)]
+        return "\n".join([f"{owner} has measured nothing. Its warnings say why.", *_finding_lines(run)])
+    lines = _overview_lines(run) + _finding_lines(run)
     if lagging := run.history[-1].lagging:
         lines.append(
             f"From {lagging[0]} on, BatchNorm's running statistics are still mostly their initial values, which spoils "

@@ -13,6 +13,7 @@ from tests.pretended.placement import is_on_device, memory_of, put_on_device, te
 
 HOST = torch.device("cpu")
 _DRAWS = re.compile(r"^rand|dropout|bernoulli|multinomial|^normal|(uniform|exponential|random)_$|attention|^lstm|^gru")
+_LOSSES = re.compile(r"cross_entropy|^(nll|mse|huber|smooth_l1)_loss$")
 
 
 class Generator:
@@ -48,6 +49,13 @@ def _one_hot(labels, num_classes=-1):
     """A CPU checks the labels first. CUDA leaves that to `scatter_`."""
     classes = int(labels.max()) + 1 if num_classes < 0 else num_classes
     return labels.new_zeros(*labels.shape, classes).scatter_(-1, labels[..., None], 1)
+
+
+def _saved_inside(loss):
+    """Return what a loss has saved for its backward pass, such as its own log-softmax, without unpacking it."""
+    nodes = [loss.grad_fn, *(node for node, _ in loss.grad_fn.next_functions)] if loss.grad_fn else []
+    saved = (getattr(node, f"_raw_saved_{name}", None) for node in nodes for name in ("self", "target"))
+    return tensors_in([getattr(each, "data", None) for each in saved])
 
 
 class Device(TorchFunctionMode):
@@ -157,4 +165,7 @@ class Device(TorchFunctionMode):
         for tensor in tensors_in(result)[: 1 if name.endswith("ed_sequence") else None]:
             if id(memory_of(tensor)) not in earlier:
                 self._allocate(tensor)
+        for tensor in _saved_inside(result) if _LOSSES.search(name) else ():
+            if tensor.ndim:  # A single number may lie on the host.
+                put_on_device(tensor)
         return result

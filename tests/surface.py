@@ -36,7 +36,7 @@ def names():
     """Each public name with its arguments, their places and their defaults."""
     found = {}
     for name, value in _exports():
-        has_signature = callable(value) and not (inspect.isclass(value) and issubclass(value, Warning))
+        has_signature = callable(value) and not (inspect.isclass(value) and issubclass(value, Exception))
         found[name] = _arguments(value) if has_signature else []
     found["commands"] = list(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"])
     return found

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks.counting import counted
 from lightning_geom import FindingError, GeometryMonitor, GeometryWarning, Tracker
+from lightning_geom.functional._splits import twin_statistics
 from lightning_geom.reporting import load_run
 from lightning_geom.training import graph, observer
 from lightning_geom.training.record import guess_loss, mean_loss
@@ -207,6 +208,12 @@ def test_nan_is_traced_to_its_step_and_its_origin(origin, words):
     m.make_trainer(callback, max_epochs=10).fit(Spoilt(origin), m.loader())
     (finding,) = callback.findings
     assert (finding.kind, finding.step) == ("non_finite", 27) and words in finding.message
+
+
+def test_copies_under_other_labels_count_and_blank_samples_do_not():
+    rows = torch.tensor([1.0, 1, 2, 2, 3, 0, 0, 0, 0, 0])[:, None]
+    assert twin_statistics(rows, "ababaababa") == {"twins": 4, "conflicting_twins": 4, "distinct": 0.4}
+    assert twin_statistics(rows, "aaabaababa")["conflicting_twins"] == 2
 
 
 def test_the_labels_of_texts():

@@ -1,6 +1,7 @@
 """Mistakes in the data and poor outcomes, each in several spellings, and what the monitor does about a finding."""
 
 import logging
+import re
 
 import pytest
 import torch
@@ -296,9 +297,12 @@ def test_the_summary_accounts_for_every_kind(caplog):
     caplog.set_level(logging.INFO)
     callback = fit(Model(kill), (blobs()[0], blobs()[1]), None, 3, metrics=["knn_accuracy"], ignore=["leak"])
     text, checks = summary(caplog), load_run(callback.dirpath).checks
-    assert {*checks, *kinds(callback)} == set(RULES) and all(kind in text for kind in RULES)
-    assert 'dead_units, collapse: needs the default quantities: add "default" to `metrics`' in text
-    assert "needs validation data as the probe" in text and "leak: is in `ignore`" in text
+    assert {*checks, *kinds(callback)} == set(RULES)
+    lacking = {kind for kind, reason in checks.items() if reason and not reason.startswith("is for")}
+    assert {kind for kind in checks if re.search(rf"\b{kind}\b", text)} == lacking
+    assert f"{list(checks.values()).count('')} checks passed" in text
+    assert 'dead_units, collapse (needs the default quantities: add "default" to `metrics`)' in text
+    assert "needs validation data as the probe" in text and "leak (is in `ignore`)" in text
     assert checks["wrong_loss_input"] == "" and "No findings" not in text and "a constant guess gets 0.25" in text
 
 

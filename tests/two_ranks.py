@@ -149,7 +149,7 @@ def failed(strategy, folder):
     try:
         train(strategy, OneBadRank(), monitor, source=lambda: m.loader(m.vectors(216), 9), max_epochs=2)
     except FindingError as error:
-        return str(error), monitor._record().steps.terms[0]["first"]["entries"]
+        return str(error), sum(term["first"]["entries"] for term in monitor._record().steps.terms)
 
 
 def audited(wrap):

@@ -56,15 +56,18 @@ def order_statistics(rows: Tensor, classes: Sequence[Any]) -> dict[str, float]:
 
 
 def twin_statistics(rows: Tensor, classes: Sequence[Any]) -> dict[str, float]:
-    """Count the rows that occur more than once, and those of them that do so under several classes.
+    """Count the rows that have a few copies, and those of them that have one under another class.
 
+    A row that occurs more than twice for each class is left out, since it stands for a blank or a missing sample.
     `distinct` is the number of different rows over that of all.
     """
     numbers = rows.nan_to_num().unique(dim=0, return_inverse=True)[1].tolist()
     sizes, labels = Counter(numbers), Counter(number for number, _ in set(zip(numbers, classes, strict=True)))
+    most = 2 * len(set(classes))
+    twins = {number: size for number, size in sizes.items() if 1 < size <= most}
     return {
-        "twins": float(sum(size for size in sizes.values() if size > 1)),
-        "conflicting_twins": float(sum(size for number, size in sizes.items() if labels[number] > 1)),
+        "twins": float(sum(twins.values())),
+        "conflicting_twins": float(sum(size for number, size in twins.items() if labels[number] > 1)),
         "distinct": len(sizes) / len(numbers),
     }
 

@@ -142,13 +142,18 @@ def _shared_arguments(old: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _with_later_fields(pickled: Snapshot) -> Snapshot:
+    return Snapshot(**vars(pickled))
+
+
 def _results(old: dict[str, Any]) -> dict[str, Any]:
     """Return the state of a pickled monitor's curves and findings. The rest comes with the checkpoint's own state."""
     trackers = old["_trackers"] if "_is_hyperparameter" in old else {}  # Those of the second release held none.
     states = {name: tracker._state for name, tracker in trackers.items()}
-    run = RunState(
-        {MAIN: State()} | {name: State(history=s.history, baseline=s.baseline) for name, s in states.items()}
-    )
+    run = RunState({MAIN: State()})
+    for name, state in states.items():
+        baseline = state.baseline and _with_later_fields(state.baseline)
+        run.probes[name] = State(history=list(map(_with_later_fields, state.history)), baseline=baseline)
     if states:
         run.review, run.warnings = Review(states[MAIN].findings, states[MAIN].checks), states[MAIN].warnings
     return encode_state(run)

@@ -51,11 +51,12 @@ def _one_hot(labels, num_classes=-1):
     return labels.new_zeros(*labels.shape, classes).scatter_(-1, labels[..., None], 1)
 
 
-def _saved_inside(loss):
+def _saved_inside(node, outside):
     """Return what a loss has saved for its backward pass, such as its own log-softmax, without unpacking it."""
-    nodes = [loss.grad_fn, *(node for node, _ in loss.grad_fn.next_functions)] if loss.grad_fn else []
-    saved = (getattr(node, f"_raw_saved_{name}", None) for node in nodes for name in ("self", "target"))
-    return tensors_in([getattr(each, "data", None) for each in saved])
+    if node is None or node in outside:
+        return []
+    own = [getattr(getattr(node, f"_raw_saved_{name}", None), "data", None) for name in ("self", "target")]
+    return tensors_in([own, *(_saved_inside(earlier, outside) for earlier, _ in node.next_functions)])
 
 
 class Device(TorchFunctionMode):
@@ -165,7 +166,7 @@ class Device(TorchFunctionMode):
         for tensor in tensors_in(result)[: 1 if name.endswith("ed_sequence") else None]:
             if id(memory_of(tensor)) not in earlier:
                 self._allocate(tensor)
-        for tensor in _saved_inside(result) if _LOSSES.search(name) else ():
+        for tensor in _saved_inside(result.grad_fn, [t.grad_fn for t in given]) if _LOSSES.search(name) else ():
             if tensor.ndim:  # A single number may lie on the host.
                 put_on_device(tensor)
         return result

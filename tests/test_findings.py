@@ -67,10 +67,9 @@ def kill(net):
 def test_a_fault_gives_one_finding_at_the_first_layer_that_shows_it(harm, kind, numbers):
     callback = fit(Model(harm, lr=1e-3))
     (finding,) = callback.findings
-    # NaN has reached every weight by the next measurement.
-    assert (
-        found(callback) == [(kind, "net.1" if kind == "non_finite" else "net.3", 16)] and finding.resolved_step is None
-    )
+    # NaN shows in the very step, and has reached every weight by the next measurement.
+    place = ("net.1", 13) if kind == "non_finite" else ("net.3", 16)
+    assert found(callback) == [(kind, *place)] and finding.resolved_step is None
     assert re.search(numbers, finding.message) and "Check" in finding.message
 
 
@@ -122,7 +121,7 @@ def test_a_short_plateau_and_targets_far_from_0_are_no_collapse():
     callback = fit(Regresses(lr=3e-3), train, validation, epochs=30, every_n_epochs=15)
     assert callback.history[-1].scalars["net.5"]["mean_cosine"] > 0.9995
     assert callback.history[-1].output["r2"] < 0, "it has only just reached the targets' mean"
-    assert [finding.kind for finding in callback.findings] == ["poor_predictions"]
+    assert callback.findings == [] and "too young to tell" in callback._record().checks["poor_predictions"]
 
 
 def test_lagging_batch_norm_statistics_are_no_finding(caplog):
@@ -140,7 +139,7 @@ def test_nan_in_the_training_data():
     x, y = blobs()
     x[5, 0] = math.nan
     (finding,) = fit(Model(), (x, y)).findings
-    assert finding.layers == ["input"] and "first training batches" in finding.message
+    assert finding.layers == ["input"] and "The batch of this step held NaN" in finding.message
 
 
 def test_frozen_paused_and_unused_weights_are_no_finding():
@@ -306,7 +305,8 @@ def test_the_closing_summary(caplog):
     caplog.set_level(logging.INFO)
     callback = fit(OtherBatches(kill, lr=1e-3), blobs()[::-1], report=True)
     (text,) = (message for message in caplog.messages if message.startswith("Overview at step 0 > 32, of net.5"))
-    assert caplog.messages[caplog.messages.index(text) - 1].startswith("The model has not learned: its accuracy")
+    verdict = caplog.messages[caplog.messages.index(text) - 1]
+    assert f"to {callback.history[-1].output['accuracy']:.3g}," in verdict and verdict.endswith("Found: dead_units.")
     accuracy = callback.history[-1].scalars["net.5"]["knn_accuracy"]
     assert f"> {accuracy:.3g}" in text and "- dead_units at net.3, step 16" in text and "Measuring took" in text
     assert "training data were not compared" in text and text.endswith(str(callback.dirpath / "report.html"))

@@ -27,8 +27,7 @@ def _verdict_of_score(run: Run) -> str | None:
     )
 
 
-def verdict(run: Run) -> str:
-    """Return a sentence on whether the model learned, by its score on the probe or else by its training loss."""
+def _verdict_on_learning(run: Run) -> str:
     if run.history and (by_score := _verdict_of_score(run)):
         return by_score
     if len(blocks := run.steps.blocks) < 2 or run.steps.optimizers != 1:
@@ -36,6 +35,12 @@ def verdict(run: Run) -> str:
     start, end = blocks[0]["loss"], blocks[-1]["loss"]
     has_fallen = end < start - _LEAST_FALL * abs(start)
     return f"The training loss {'fell' if has_fallen else 'has not fallen: it went'} from {start:.3g} to {end:.3g}."
+
+
+def verdict(run: Run) -> str:
+    """Return whether the model learned, by its score on the probe or else by its loss, and the findings that last."""
+    lasting = dict.fromkeys(finding.kind for finding in run.findings if finding.resolved_step is None)
+    return _verdict_on_learning(run) + (f" Found: {', '.join(lasting)}." if lasting else "")
 
 
 def _group(group: Group) -> str:

@@ -59,7 +59,7 @@ def kill(net):
 @pytest.mark.parametrize(
     ("harm", "kind", "numbers"),
     [
-        (lambda net: net[2].weight[0].fill_(math.nan), "non_finite", "NaN or infinity"),
+        (lambda net: net[2].weight[0].fill_(math.nan), "non_finite", "was NaN or infinite"),
         (kill, "dead_units", r"9\d% of the units"),
         (lambda net: net[2].weight.mul_(1e7), "scale", r"e\+0\d times those at the input"),
     ],

@@ -52,10 +52,11 @@ def _one_hot(labels, num_classes=-1):
 
 
 def _saved_inside(node, outside):
-    """Return what a loss has saved for its backward pass, such as its own log-softmax, without unpacking it."""
+    """Return what a loss has saved for its backward pass, such as its own log-softmax. Old torch unpacks it."""
     if node is None or node in outside:
         return []
-    own = [getattr(getattr(node, f"_raw_saved_{name}", None), "data", None) for name in ("self", "target")]
+    saved = {name: raw for name in ("self", "target") if (raw := getattr(node, f"_raw_saved_{name}", None))}
+    own = [raw.data if hasattr(raw, "data") else getattr(node, f"_saved_{name}") for name, raw in saved.items()]
     return tensors_in([own, *(_saved_inside(earlier, outside) for earlier, _ in node.next_functions)])
 
 

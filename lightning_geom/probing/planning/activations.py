@@ -116,6 +116,8 @@ class ActivationFinder:
                 self._steps[id(value)].curve.clone() if value.numel() > 1 else value.detach().cpu().reshape(()).clone()
             )
 
+        if "empty" in getattr(call.function, "__name__", ""):
+            return None  # Its result is what that memory last held, which may well be an activation's curve.
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             try:

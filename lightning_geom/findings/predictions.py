@@ -13,7 +13,7 @@ from lightning_geom.measurement.snapshot import BatchFacts, Snapshot
 from lightning_geom.training.record import StepRecord, guess_loss, mean_loss
 
 # Predictions are judged late in a run that is no smoke test and no slow start, or after a long plateau.
-_LEAST_STEPS, _SLOW_START_STEPS, _LATE, _PLATEAU_STEPS = 100, 300, 0.75, 500
+_LEAST_STEPS, _SLOW_START_STEPS, _PLATEAU_STEPS = 100, 300, 500
 # These are fractions of the way from a constant guess to a perfect score.
 _LEAST_SKILL, _KNOWN_SKILL, _SETBACK = 0.03, 0.15, 0.15
 # A fit to the probe itself may beat a sound model, as when validation has other speakers. So a small gap counts only
@@ -125,7 +125,7 @@ def _is_improving(run: Evidence) -> bool:
 
 def _is_late(run: Evidence) -> bool:
     steps = run.now.step - run.start.step
-    if steps >= (_SLOW_START_STEPS if _is_improving(run) else _LEAST_STEPS) and run.now.progress >= _LATE:
+    if steps >= (_SLOW_START_STEPS if _is_improving(run) else _LEAST_STEPS) and run.now.progress >= requirements.LATE:
         return True
     before = run.at(run.now.step - max(_PLATEAU_STEPS, steps // 2))
     if steps < _PLATEAU_STEPS or not before.predictions:
@@ -245,7 +245,7 @@ def _has_many_classes(run: Evidence) -> str | None:
 )
 def bottleneck(run: Evidence) -> Symptom | None:
     now, classes = run.now, run.now.predictions["classes"]
-    if now.step < _LATE * run.steps.step or not _own_skill(now) < 0.5:
+    if now.step < requirements.LATE * run.steps.step or not _own_skill(now) < 0.5:
         return None
     for earlier, layer in pairwise(now.scalars):
         before, after = skill(now, earlier), skill(now, layer)

@@ -1,6 +1,7 @@
 """What checks need of a run. Each requirement gives None if it is met, and else says what is missing."""
 
 from lightning_geom.findings.finding import Evidence, Requirement
+from lightning_geom.training.record import StepRecord
 
 # With fewer rows, rare units look dead and the dimension is mostly noise.
 _ENOUGH_ROWS = 32
@@ -63,10 +64,13 @@ def loss_with_target(run: Evidence) -> str | None:
     return watched_steps(run) or (None if run.steps.data_terms else _NO_TARGET)
 
 
+def is_late(record: StepRecord) -> bool:
+    return record.has_ended or record.step >= LATE * record.last_step
+
+
 def late_steps(run: Evidence) -> str | None:
     """Require most of a run that is no smoke test, since much is learned only late."""
     record = run.steps
     if record.steps < _LEAST_LATE_STEPS:
         return f"needs {_LEAST_LATE_STEPS} training steps"
-    is_late = record.has_ended or record.step >= LATE * record.last_step
-    return None if is_late else "needs three quarters of a run whose length is known"
+    return None if is_late(record) else "needs three quarters of a run whose length is known"

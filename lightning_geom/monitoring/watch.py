@@ -9,7 +9,7 @@ from typing import Any
 from lightning_geom._errors import Note
 from lightning_geom.findings.finding import UNMEASURED, FindingError
 from lightning_geom.findings.predictions import trails_training
-from lightning_geom.findings.requirements import LATE
+from lightning_geom.findings.requirements import is_late
 from lightning_geom.findings.review import PASSED
 from lightning_geom.monitoring.copying import Feed, TrainingCheck
 from lightning_geom.monitoring.loop import Loop, Place, Progress
@@ -259,11 +259,11 @@ class Watch:
         if self._training_check is None or not results.main.history:
             return
         now = results.main.history[-1]
-        is_late = record.has_ended or record.step >= LATE * record.last_step
         is_new = now.step == self.progress.step and (results.replay is None or results.replay.step < now.step)
         # One that showed no gap points to overfitting, which lasts.
         is_wanted = results.replay is None or record.has_ended or trails_training(results.replay, record)
-        if is_late and is_new and is_wanted and now.observations.get("batch_norm") and trails_training(now, record):
+        is_suspect = is_late(record) and now.observations.get("batch_norm") and trails_training(now, record)
+        if is_new and is_wanted and is_suspect:
             with self.clock.running():
                 results.replay = self._training_check.replay(now.step)
 

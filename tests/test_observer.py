@@ -295,6 +295,11 @@ def test_the_summarys_first_line_says_whether_the_model_learned(rate, words, cap
     assert caplog.messages[-2].startswith(words) and caplog.messages[-1].startswith("Overview")
 
 
+def test_a_last_batch_that_is_not_full_counts_as_what_it_holds():
+    m.make_trainer(callback := m.monitor(), max_epochs=1).fit(m.Plain(), m.loader(m.vectors(50), 12))
+    assert record(callback).epoch_fraction == 1
+
+
 def test_fail_on_raises_after_the_files_are_written():
     trainer = m.make_trainer(GeometryMonitor(fail_on="all", dirpath="run"))
     with pytest.raises(FindingError, match="wrong_loss_input"):

@@ -133,6 +133,8 @@ class Watch:
         record = state.steps
         lengths = [getattr(scheduler, "total_steps", math.nan) for scheduler in loop.schedulers()]
         read = loop.epoch_steps() * loop.update_samples() / (loop.training_samples() or math.nan)
+        if 1 < read < 1 + read / max(1, loop.epoch_steps()):  # The last batch is not full.
+            read = 1.0
         record.step = step
         record.last_step, record.schedule_steps, record.epoch_fraction = loop.runtime.ranks.broadcast(
             (

@@ -142,7 +142,7 @@ def test_the_papers_quantities_come_first_and_each_card_has_its_reference(browse
         assert "against 25% by chance" in cards[3].inner_text()
 
 
-def test_the_ceiling_of_the_mean_width_is_that_of_equidistant_points(run):
+def test_the_mean_width_is_held_against_that_of_equidistant_points(run):
     along_a_direction = torch.randn(4000, 256, dtype=torch.float64)  # The points are the 256 unit vectors.
     width = float((along_a_direction.amax(1) - along_a_direction.amin(1)).mean())
     assert fixed_level("mean_width_normalized", run.history[-1]).value == pytest.approx(width, rel=0.01)
@@ -287,3 +287,25 @@ def test_a_control_that_cannot_act_says_why(browser):
         )
         page.select_option("#quantity", "the model's accuracy")
         assert page.is_disabled("#all-layers") and "A score belongs to no layer" in page.inner_text("#limits")
+
+
+def test_a_sample_stays_with_its_run_when_a_link_shows_the_map_of_another(browser, run, dead):
+    write_report(run, dead, path="page.html")
+    with opened(browser, "page.html") as page:
+        page.locator(".hardest .card").first.click()
+        circled = page.inner_text("#sample")
+        page.click("#findings button")
+        assert page.input_value("#map-run") == "1" and page.is_hidden("#sample") and "point=" not in page.url
+        page.go_back()
+        page.wait_for_selector("#sample")
+        assert page.inner_text("#sample") == circled
+
+
+def test_constant_targets_are_not_blamed_on_the_model(browser):
+    torch.manual_seed(0)
+    data, loss = (blobs()[0], torch.full((256, 1), 2.5)), torch.nn.MSELoss()
+    snapshot = measure(perceptron(outputs=1), data, forward_fn=lambda net, batch: loss(net(batch[0]), batch[1]))
+    write_report(snapshot, path="page.html")
+    with opened(browser, "page.html") as page:
+        for quantity in ("r2", "knn_r2", "linear_r2"):
+            assert "since the targets do not vary" in page.inner_text(f"[data-quantity={quantity}] .remark")

@@ -87,7 +87,7 @@ def not_learning(run: Evidence) -> Symptom | None:
 def _training_and_held_out(run: Evidence) -> tuple[Sequence[Snapshot], Sequence[Snapshot]]:
     """Return the histories of a probe of training data and of one of held-out data. One that is missing is empty."""
     probes = {name: history for name, history in {"": run.history, **run.probes}.items() if history}
-    train = next((history for name, history in probes.items() if is_training_probe(name, history[0])), ())
+    train = next((history for name, history in probes.items() if is_training_probe(name, history[0].split)), ())
     others = {name: history for name, history in probes.items() if history is not train}
     return train, next(
         (history for name, history in others.items() if not name or history[0].split == "validation"), ()
@@ -128,7 +128,7 @@ def _other_tasks(run: Evidence) -> dict[str, Sequence[Snapshot]]:
     return {
         name: history
         for name, history in run.probes.items()
-        if len(history) > 1 and not is_training_probe(name, history[0])
+        if len(history) > 1 and not is_training_probe(name, history[0].split)
     }
 
 

@@ -89,8 +89,9 @@ def hardest_rows(snapshot: Snapshot) -> list[int]:
     ]
 
 
-def is_training_probe(name: str, snapshot: Snapshot) -> bool:
-    return snapshot.split == "train" or (not snapshot.split and name.startswith("train"))
+def is_training_probe(name: str, split: str = "") -> bool:
+    """Return whether a further probe holds training data. Its name decides unless it is of a Trainer's `split`."""
+    return split == "train" if split else name.startswith("train")
 
 
 OVERVIEW_PREFIX = "geometry_overview/"

@@ -19,6 +19,7 @@ from lightning_geom.measurement.options import (
     reject_unknown,
     with_options,
 )
+from lightning_geom.measurement.readings import is_training_probe
 from lightning_geom.measurement.snapshot import Snapshot
 from lightning_geom.measurement.weights import norms_and_changes, sample_weights
 from lightning_geom.monitoring.adapter import Adapter
@@ -88,7 +89,7 @@ class _PlainLoop(Loop):
 
     def __init__(self, runtime: Runtime, data: Any, options: TrackerOptions) -> None:
         super().__init__(runtime)
-        training = [given for name, given in (options.extra_probes or {}).items() if name.startswith("train")]
+        training = [given for name, given in (options.extra_probes or {}).items() if is_training_probe(name)]
         self._is_same_data = any(given is data for given in training)
         self.main_data = given_data(data, options, runtime.ranks, "`data`", "validation" if training else None)
 

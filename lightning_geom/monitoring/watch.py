@@ -9,6 +9,7 @@ from lightning_geom._errors import Note
 from lightning_geom.findings.finding import UNMEASURED, FindingError
 from lightning_geom.findings.predictions import wants_replay
 from lightning_geom.findings.review import PASSED
+from lightning_geom.measurement.readings import is_training_probe
 from lightning_geom.monitoring.copying import Feed, TrainingCheck
 from lightning_geom.monitoring.loop import Loop, Place, Progress
 from lightning_geom.monitoring.observing import new_observer
@@ -120,7 +121,7 @@ class Watch:
             return None
         if loop.is_trainer:
             return TrainingCheck(loop, results.main, self._options, None)
-        training = [tracker for name, tracker in results.trackers.items() if name.startswith("train")]
+        training = [tracker for name, tracker in results.trackers.items() if is_training_probe(name)]
         return TrainingCheck(loop, results.main, self._options, training[0]) if training else None
 
     def begin(self) -> None:

@@ -11,7 +11,7 @@ from lightning_geom.measurement.snapshot import Snapshot
 
 # By accuracy, its variance over that of independent trials.
 ACCURACIES = {"accuracy": 1.0, "linear_accuracy": 1.0, "knn_accuracy": MUTUAL_NEIGHBOURS, "retrieval_accuracy": 1.0}
-_R2 = ("r2", "linear_r2", "knn_r2")
+R_SQUARED = ("r2", "linear_r2", "knn_r2")
 # Standard errors times the root of the probe's size, as they are and as a fraction of the value. They are round
 # figures on the cautious side, which benchmarks/noise.py checks on disjoint probes.
 _ABSOLUTE = {"mean_cosine": 0.5, "dead_units": 0.5, "cka_to_start": 1.0}
@@ -23,7 +23,7 @@ _RELATIVE = {
     "participation_ratio": 2.0,
     "boundary_margin_lift": 2.0,
 }
-WITH_KNOWN_NOISE = (*ACCURACIES, *_R2, *_RELATIVE, *_ABSOLUTE)
+WITH_KNOWN_NOISE = (*ACCURACIES, *R_SQUARED, *_RELATIVE, *_ABSOLUTE)
 
 
 def standard_error(quantity: str, number: float, samples: int) -> float:
@@ -33,7 +33,7 @@ def standard_error(quantity: str, number: float, samples: int) -> float:
         smoothed = (number * samples + 2) / (samples + 4)
         return math.sqrt(ACCURACIES[quantity] * abs(smoothed * (1 - smoothed)) / (samples + 4))
     root = math.sqrt(max(1, samples))
-    if quantity in _R2:  # It is one less a ratio of two mean squares.
+    if quantity in R_SQUARED:  # It is one less a ratio of two mean squares.
         return 2.5 * abs(1 - number) / root
     return _ABSOLUTE.get(quantity, _RELATIVE.get(quantity, math.nan) * abs(number)) / root
 
@@ -82,7 +82,7 @@ class Level(NamedTuple):
 
 
 def _chance(quantity: str, snapshot: Snapshot) -> float:
-    if quantity in _R2:
+    if quantity in R_SQUARED:
         return UNRELATED_R2 if quantity == "knn_r2" else 0.0
     if quantity == "accuracy":
         return snapshot.output.get("trivial_accuracy", math.nan)
@@ -94,13 +94,13 @@ def _chance(quantity: str, snapshot: Snapshot) -> float:
 
 
 def fixed_level(quantity: str, snapshot: Snapshot) -> Level:
-    """Return what a quantity is held against at any layer, such as chance or a ceiling. It may be NaN."""
+    """Return what a quantity is held against at any layer, such as chance. It may be NaN."""
     if quantity in LIFTS:
         return Level(1, "with permuted labels")
     if quantity == "angle_ratio":
         return Level(1, "for no change")
     if quantity == "mean_width_normalized" and (count := snapshot.samples) > 1:
         # That of equidistant points is twice the expected largest of as many normal numbers, here after Blom.
-        ceiling = 2 * NormalDist().inv_cdf((count - 0.375) / (count + 0.25))
-        return Level(ceiling, f"as the ceiling of {count} equidistant {snapshot.points}")
+        width = 2 * NormalDist().inv_cdf((count - 0.375) / (count + 0.25))
+        return Level(width, f"for {count} equidistant {snapshot.points}")
     return Level(_chance(quantity, snapshot), "by chance")

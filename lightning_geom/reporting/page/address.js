@@ -29,7 +29,7 @@ function writeAddress({ place = presentPlace(), isNew = false } = {}) {
   if (hasSeveralRuns && selectedMapRun()) view.set("map", selectedMapRun().name);
   for (const run of data.runs.filter(({ shown }) => !shown)) view.append("hide", run.name);
   for (const label of chosenClasses) view.append("class", label);
-  if (chosenRow !== undefined) view.set("point", chosenRow);
+  if (chosenRow() !== undefined) view.set("point", chosenRow());
   if (place) view.set("at", place);
   try {
     history[isNew ? "pushState" : "replaceState"]({ isVisited: true }, "", `#${view}`);
@@ -57,7 +57,7 @@ function readAddress() {
   selectOption($("comparison"), view.get("pairs"));
   selectOption($("map-run"), data.runs.indexOf(runNamed(view.get("map"))));
   chosenClasses = new Set(view.getAll("class"));
-  chosenRow = selectedMapRun()?.descriptions?.[row] ? row : undefined;
+  chooseRow(row);
   for (const run of data.runs) run.shown = run.checkbox.checked = !view.getAll("hide").includes(run.name);
   drawOverview();
 }

@@ -149,7 +149,9 @@ def probe_sentences(run: Run) -> list[str]:
     """Return, for each probe of training data, a sentence on where it parts from the main probe."""
     probes = {name: probe for name, probe in run.probes.items() if probe.history and run.history}
     return [
-        _probe_sentence(run, name, probe) for name, probe in probes.items() if is_training_probe(name, probe.history[0])
+        _probe_sentence(run, name, probe)
+        for name, probe in probes.items()
+        if is_training_probe(name, probe.history[0].split)
     ]
 
 

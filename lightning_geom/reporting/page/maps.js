@@ -6,10 +6,17 @@ const GREY_RGBA = 0x8c8c8cff;
 
 // The labels of the classes that the key has picked. If it has picked none of a map's, all are shown.
 let chosenClasses = new Set();
-// The row of the map whose sample the reader has picked, if any.
-let chosenRow;
+// The sample that the reader has picked, if any: its run, and its row in that run's map.
+let chosenSample;
 
 const selectedMapRun = () => data.runs[$("map-run").value];
+// In another run's map, the same row is another sample.
+const chosenRow = () => (chosenSample?.run === selectedMapRun() ? chosenSample?.row : undefined);
+
+// Pick a row of the shown map. One that the map lacks, or has no prediction for, picks nothing.
+function chooseRow(row) {
+  chosenSample = selectedMapRun()?.descriptions?.[row] ? { run: selectedMapRun(), row } : undefined;
+}
 
 // Return colourOf(target) and the key's entries, for regression targets.
 function targetColours(targets) {
@@ -56,16 +63,16 @@ const hardestCard = (row) => [...$("mistakes").querySelectorAll(".mistakes:not([
 // Say which sample is picked, and lead to its card if it has one.
 function showSample(run) {
   for (const section of $("mistakes").children) section.hidden = section.dataset.run !== run?.name;
-  const card = hardestCard(chosenRow);
+  const card = hardestCard(chosenRow());
   for (const each of $("mistakes").querySelectorAll("[data-row]")) each.ariaCurrent = String(each === card);
-  $("sample").hidden = !run?.descriptions?.[chosenRow];
+  $("sample").hidden = !run || chosenRow() === undefined;
   if ($("sample").hidden) return;
   const link = htmlElement("button", { className: "link" }, "See it among the hardest samples");
   link.onclick = () => {
     goTo("mistakes");
     card.focus();
   };
-  $("sample").replaceChildren(card?.querySelector("img")?.cloneNode() ?? "", htmlElement("span", {}, `Circled: ${run.descriptions[chosenRow]}. `, card ? link : ""));
+  $("sample").replaceChildren(card?.querySelector("img")?.cloneNode() ?? "", htmlElement("span", {}, `Circled: ${run.descriptions[chosenRow()]}. `, card ? link : ""));
 }
 
 function drawMap(container, run, stage, colourOf, isFiltered) {
@@ -86,9 +93,9 @@ function drawMap(container, run, stage, colourOf, isFiltered) {
     traces.push({ x: pick(points[0]), y: pick(points[1]), colours: pick(stage.map.colours).map(colourOf), colour: "#000", ...style });
   };
   mark(run.hardest, { size: 11, marker: "square" });
-  for (const size of [24, 26, 28]) mark([chosenRow], { size, isHollow: true });
+  for (const size of [24, 26, 28]) mark([chosenRow()], { size, isHollow: true });
   plotMap(container, traces, points.slice(0, 2), (_, index) => {
-    chosenRow = hasPredictions ? rows[index] : undefined;
+    chooseRow(hasPredictions ? rows[index] : undefined);
     drawMaps();
     writeAddress();
   });
@@ -119,7 +126,7 @@ function drawMaps() {
   });
   for (const [container, stage] of drawn) {
     drawMap(container, run, stage, colourOf, chosen.length > 0);
-    const marks = [latest.are_classes && "Rings: boundary points.", run.descriptions && "Squares: the hardest samples.", chosenRow !== undefined && $("sample").innerText.split(". ")[0]];
+    const marks = [latest.are_classes && "Rings: boundary points.", run.descriptions && "Squares: the hardest samples.", chosenRow() !== undefined && $("sample").innerText.split(". ")[0]];
     charts.get(container).legend = [...(shownEntries.length <= MAX_CLASSES_IN_A_PICTURE ? shownEntries : []), { text: marks.filter(Boolean).join(" ") }];
   }
 }
@@ -133,8 +140,5 @@ function chooseMapRun() {
     Object.assign(option, { text: run.name + obstacle, disabled: Boolean(obstacle) });
   }
   const possible = [...$("map-run").options].filter(({ disabled }) => !disabled);
-  if (possible.length && !possible.some(({ selected }) => selected)) {
-    possible[0].selected = true;
-    chosenRow = undefined;
-  }
+  if (possible.length && !possible.some(({ selected }) => selected)) possible[0].selected = true;
 }

@@ -78,11 +78,7 @@ function setUpControls() {
     drawCurves();
     markFixedSteps();
   };
-  for (const id of ["layer", "slider", "logarithmic", "all-layers", "comparison"]) $(id).onchange = onSelectionChange;
-  $("map-run").onchange = () => {
-    chosenRow = undefined;
-    onSelectionChange();
-  };
+  for (const id of ["layer", "slider", "logarithmic", "all-layers", "comparison", "map-run"]) $(id).onchange = onSelectionChange;
   $("quantity").onchange = () => {
     selectQuantity(selectedQuantity());
     onSelectionChange();
@@ -114,7 +110,7 @@ function setUpMistakes() {
     const { classes = "[]", row } = button.dataset;
     button.onclick = () => goTo("map-section", () => {
       chosenClasses = new Set(JSON.parse(classes));
-      chosenRow = row && Number(row);
+      chooseRow(Number(row));
     });
     button.addEventListener("click", () => $("map-latest").scrollIntoView({ block: "nearest" }));
   }

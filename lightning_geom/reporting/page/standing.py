@@ -7,7 +7,7 @@ from lightning_geom.findings.activations import DEAD_SHARE
 from lightning_geom.findings.scores import recent_losses
 from lightning_geom.measurement.readings import AT_THE_OUTPUT, on_latest_probe, overview, overview_layer, radius
 from lightning_geom.measurement.snapshot import Snapshot
-from lightning_geom.reporting.noise import ACCURACIES, Level, Reading, fixed_level, reading
+from lightning_geom.reporting.noise import ACCURACIES, R_SQUARED, Level, Reading, fixed_level, reading
 from lightning_geom.storage.run import Run
 from lightning_geom.training.record import guess_name
 
@@ -64,15 +64,29 @@ def _why_undefined(last: Snapshot, layer: str | None, quantity: str) -> str:
         return f"There is no value, since every sample has the same output at {layer}."
     if quantity == "cka_to_start":
         return "There is no value, since no earlier measurement of these samples can be compared."
-    if layer is None or math.isnan(last.scalars.get(layer, {}).get("rms", 0)):
+    is_broken = not math.isfinite(last.scalars.get(layer or last.features_layer, {}).get("rms", 0))
+    if quantity in R_SQUARED and not is_broken:
+        other_cause = "the head gives NaN" if layer is None else "are too few"
+        return f"There is no value, since the targets do not vary, or {other_cause}."
+    if layer is None or is_broken:
         return "There is no value, since the model gives NaN."
     return f"There is no value, since too many samples coincide at {layer}, or are alone in their class."
+
+
+def _width_meaning(now: Reading, levels: list[Level]) -> str:
+    """Return what a mean width shows. Equidistant points are the widest that lie equally far from their centre."""
+    equidistant = next((each.value for each in levels if each.is_fixed), math.inf)
+    if now.value > equidistant + 2 * now.error:
+        return "More directions cannot give more than equidistant ones do, so here a few lie far outside the rest."
+    if now.value < equidistant - 2 * now.error:
+        return "Equidistant ones fill all the directions that so many can, so these fill fewer."
+    return "That is about as wide as so many can be without outliers, so it cannot show further directions."
 
 
 def _meaning(quantity: str, now: Reading, levels: list[Level]) -> str:
     """Return what follows from the value, where something does."""
     if quantity == "mean_width_normalized":
-        return " Filling fewer directions lowers it. Outliers raise it, also past that ceiling."
+        return f" {_width_meaning(now, levels)}"
     if quantity == "dead_units":
         return " That is a fault." if now.value >= DEAD_SHARE else f" From {DEAD_SHARE:.0%} on, it would be a fault."
     if quantity not in _COMPARISONS or (other := next((each for each in levels if not each.is_fixed), None)) is None:

@@ -34,6 +34,14 @@ def opened(browser, path, width=1280, is_interactive=True, view="", **options):
     assert problems == [] and {url.partition("#")[0] for url in requests if not url.startswith("data:")} == {address}
 
 
+def readouts(page):
+    """The explorer's values with all their digits, of which it shows three."""
+    shown = page.locator(".value").all()
+    values = [float(each.get_attribute("title")) for each in shown]
+    assert [float(each.inner_text()) for each in shown] == [float(f"{value:.3g}") for value in values]
+    return values
+
+
 def curves(page, chart):
     drawn = page.evaluate("id => charts.get($(id)).lines.data", chart)
     return {name: y for name, y in zip(drawn["name"], drawn["y"], strict=True) if name}

@@ -334,7 +334,11 @@ def test_the_facts_are_printed_stored_and_resumed(caplog):
     callback, model = fit(8)
     frozen, trained = (sum(w.numel() for w in model.parameters() if w.requires_grad == each) for each in (False, True))
     (text,) = (message for message in caplog.messages if message.startswith("The first 20 steps"))
-    assert f"{trained:,} by SGD" in text and f"{frozen:,} frozen" in text and "24 planned; an epoch reads 75%" in text
+    assert (
+        f"{trained:,} trained by SGD" in text
+        and f"{frozen:,} frozen" in text
+        and "24 planned; an epoch reads 75%" in text
+    )
     assert "on 3 of 3 classes" in text and "on 3 of 3 classes" in Path("run/report.html").read_text()
     assert repr(load_run("run").steps.blocks) == repr(record(callback).blocks)
     assert record(fit(9, "last.ckpt")[0]).step == 27

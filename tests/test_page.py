@@ -16,7 +16,7 @@ from lightning_geom.reporting import Run, load_run, write_report
 from lightning_geom.reporting.names import distinct_names, short_names
 from tests import models as m
 from tests import reference
-from tests.browsing import browser, curves, dots, opened, place  # noqa: F401
+from tests.browsing import browser, curves, dots, opened, place, readouts  # noqa: F401
 from tests.models import blobs, csv_rows
 from tests.test_findings import Model, fit, kill
 from tests.test_report import FORMAT_1, NAMES, monitor  # noqa: F401
@@ -43,7 +43,7 @@ def test_exploring_gives_the_values_of_the_csv_file(browser):
         for _ in range(3):
             page.keyboard.press("ArrowLeft")
         assert page.inner_text("#step") == "8"
-        shown = [float(text) for text in page.locator(".value").all_inner_texts()]
+        shown = readouts(page)
         other = callback.probes["other"].history[1].scalars["net.1"]["angle_order"]
         assert shown == pytest.approx([rows[8, "net.1", "angle_order"], other], rel=1e-5)
         assert curves(page, "depth")["Model, step 8"][1:] == pytest.approx(
@@ -59,14 +59,14 @@ def test_exploring_gives_the_values_of_the_csv_file(browser):
             assert page.inner_text("#time .tip") == f"Model, net.1\n16: {rows[16, 'net.1', 'angle_order']:.5g}"
         page.click("#depth", position=place(page, "depth", 3, rows[8, "net.5", "angle_order"]))
         page.wait_for_selector(".layer-name:has-text('net.5')")
-        assert float(page.locator(".value").first.inner_text()) == pytest.approx(rows[8, "net.5", "angle_order"], 1e-5)
+        assert readouts(page)[0] == pytest.approx(rows[8, "net.5", "angle_order"], 1e-5)
 
         page.click("#time", position=place(page, "time", 24, rows[24, "net.5", "angle_order"]))
         page.wait_for_selector("#step:text-is('24')")
 
         page.click("#findings button")
         assert (page.input_value("#quantity"), page.inner_text("#step")) == ("dead_units", "16")
-        assert float(page.locator(".value").first.inner_text()) == pytest.approx(rows[16, "net.3", "dead_units"])
+        assert readouts(page)[0] == pytest.approx(rows[16, "net.3", "dead_units"])
         assert [len(dots(page, f"map-{stage}")["x"]) for stage in ("start", "latest")] == [256, 256]
         rings = np.array(dots(page, "map-latest")["line_alpha"]) > 0
         assert rings.tolist() == (callback.history[-1].maps["net.3"][:, 2] > 0).tolist()
@@ -112,7 +112,7 @@ def test_odd_runs_give_a_useful_page(browser, case):
         for quantity in page.locator("#quantity option").all_inner_texts()[::5]:
             page.select_option("#quantity", quantity)
         page.select_option("#quantity", "participation_ratio")
-        assert float(page.inner_text(".value")) == pytest.approx(snapshot.scalars["relu1"]["participation_ratio"], 1e-5)
+        assert readouts(page)[0] == pytest.approx(snapshot.scalars["relu1"]["participation_ratio"], 1e-5)
         colours = dots(page, "map-latest")["fill_color"]
         assert len(colours) == 48 and page.locator("#histograms .plot:visible").count() > 0
         if case == "targets":

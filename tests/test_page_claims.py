@@ -12,7 +12,7 @@ from lightning_geom.experiments.models import cifar_cnn, mlp
 from lightning_geom.reporting import Run, figures, load_run, write_report
 from lightning_geom.reporting.noise import fixed_level
 from tests import models as m
-from tests.browsing import browser, dots, opened, place  # noqa: F401
+from tests.browsing import browser, dots, opened, place, readouts  # noqa: F401
 from tests.frameworks import perceptron
 from tests.models import blobs
 
@@ -137,15 +137,23 @@ def test_the_papers_quantities_come_first_and_each_card_has_its_reference(browse
             )
         )
         assert abs(now - random) < 2 * now / 16 and "So angles are as wide as in a random" in cards[0].inner_text()
-        assert cards[1].inner_text().endswith("So classes matter more than in a random network.")
-        assert f"is {run.history[-1].scalars['net.3']['boundary_margin']:.2g}. That is" in cards[1].inner_text()
+        values = run.history[-1].scalars["net.3"]
+        within, between = values["angle_ratio_intra"], values["angle_ratio_inter"]
+        assert (
+            f"Within a class the ratio is {within:#.2g}, and between classes {between:#.2g}." in cards[0].inner_text()
+        )
+        assert cards[1].inner_text().endswith("So classes stand out more than in a random network.")
+        assert f"is {values['boundary_margin']:#.2g} times as far" in cards[1].inner_text()
+        assert f"with permuted labels {values['boundary_margin_control']:#.2g} times" in cards[1].inner_text()
         assert "against 25% by chance" in cards[3].inner_text()
 
 
-def test_the_mean_width_is_held_against_that_of_equidistant_points(run):
-    along_a_direction = torch.randn(4000, 256, dtype=torch.float64)  # The points are the 256 unit vectors.
-    width = float((along_a_direction.amax(1) - along_a_direction.amin(1)).mean())
-    assert fixed_level("mean_width_normalized", run.history[-1]).value == pytest.approx(width, rel=0.01)
+def test_the_mean_width_is_held_against_that_of_noise(run):
+    noise = torch.randn(256, 512, dtype=torch.float64)
+    noise -= noise.mean(0)
+    along_a_direction = torch.randn(4000, 512, dtype=torch.float64) @ noise.T
+    width = (along_a_direction.amax(1) - along_a_direction.amin(1)).mean() / noise.square().sum(1).mean().sqrt()
+    assert fixed_level("mean_width_normalized", run.history[-1]).value == pytest.approx(float(width), rel=0.01)
 
 
 def test_the_still_histograms_have_three_curves_in_each_of_four_panels(run):
@@ -208,6 +216,10 @@ def test_the_way_from_a_sample_to_its_point_and_back(browser, run, size):
         pair.click()
         assert page.locator("#classes [aria-pressed=true]").all_inner_texts() == names
         assert len(dots(page, "map-latest")["x"]) == 128
+        page.click("#to-mistakes")
+        assert is_in_view(page, ".mistakes .confused")
+        page.click("#all-classes")
+        assert len(dots(page, "map-latest")["x"]) == 256 and page.is_hidden("#filtered")
 
 
 @SIZES
@@ -219,6 +231,7 @@ def test_a_link_lands_on_its_curve_and_back_returns(browser, dead, size, link):
         before = page.evaluate("scrollY")
         page.click(link)
         assert is_in_view(page, "#time") and page.input_value("#quantity") != "knn_accuracy"
+        assert is_in_view(page, "#explanation")
         view = urlparse(page.url).fragment
         page.go_back()
         page.wait_for_function("y => scrollY === y && $('quantity').value === 'knn_accuracy'", arg=before)
@@ -265,9 +278,7 @@ def test_layers_that_share_a_name_are_not_one_and_captions_say_whose_they_are(br
             "#layer", page.locator("#layer optgroup[label='2: cnn'] [title=relu1]").get_attribute("value")
         )
         assert (caption("time"), caption("map-latest")) == ("At relu1 in run 2", "At relu1 of cnn")
-        assert [float(text) for text in page.locator(".value").all_inner_texts()] == pytest.approx(
-            [deep.scalars["relu1"]["rms"]], 1e-5
-        )
+        assert readouts(page) == pytest.approx([deep.scalars["relu1"]["rms"]], 1e-5)
         page.reload()
         page.wait_for_selector("body[data-ready]")
         assert caption("time") == "At relu1 in run 2" and "This layer is of one architecture" in page.inner_text(
@@ -309,3 +320,29 @@ def test_constant_targets_are_not_blamed_on_the_model(browser):
     with opened(browser, "page.html") as page:
         for quantity in ("r2", "knn_r2", "linear_r2"):
             assert "since the targets do not vary" in page.inner_text(f"[data-quantity={quantity}] .remark")
+
+
+@pytest.mark.parametrize("words", ["a few clusters", "other samples alone", "lie far out"])
+def test_the_card_of_the_mean_width_tells_clusters_from_noise_and_from_outliers(browser, words):
+    torch.manual_seed(0)
+    rows = torch.randn(256, 8)
+    if words == "a few clusters":
+        rows += 30 * torch.eye(8)[torch.arange(256) % 4]
+    elif words == "lie far out":
+        rows[:2] *= 30
+    write_report(measure(torch.nn.Sequential(torch.nn.Identity()), rows, layers="0"), path="page.html")
+    with opened(browser, "page.html") as page:
+        remark = page.inner_text("[data-quantity=mean_width_normalized] .remark")
+        assert words in remark and "for 256 points of Gaussian noise" in remark
+
+
+def test_the_first_screen_names_what_was_not_checked_and_the_charts_their_reference(browser, run):
+    write_report(run, path="page.html")
+    with opened(browser, "page.html") as page:
+        summary = page.inner_text(".checks summary")
+        assert "Not checked: " in summary and "overfitting" in summary and "sees_future" not in summary
+        assert 'extra_probes={"train": "train"}' in page.locator(".checks code").all_text_contents()
+        assert (page.inner_text("#reference"), page.inner_text("#relus")) == ("the input", "2 random ReLU layers")
+    write_report(measure(perceptron(), blobs(), reference="previous"), path="page.html")
+    with opened(browser, "page.html") as page:
+        assert (page.inner_text("#reference"), page.inner_text("#relus")) == ("1", "1 random ReLU layer")

@@ -15,7 +15,7 @@ from lightning_geom import GeometryWarning, Tracker, measure
 from lightning_geom.experiments.models import cifar_cnn, mlp
 from lightning_geom.reporting import Run, load_run, show, write_report
 from tests import models as m
-from tests.browsing import browser, curves, dots, opened, place  # noqa: F401
+from tests.browsing import browser, curves, dots, opened, place, readouts  # noqa: F401
 from tests.models import blobs
 from tests.test_findings import Model, fit
 
@@ -193,8 +193,9 @@ def test_each_chart_says_which_step_it_shows(browser, run):
             "Map at step 0",
             "Map at step 32",
         ]
-        for chart in ("histogram-0", "histogram-3", "angles"):
-            assert heading(page, chart)[1] == "At net.5. Solid: step 32. Dashed: step 0. Dotted: random weights."
+        stages = "At net.5. Solid: step 32. Dashed: step 0. Dotted: random weights."
+        assert heading(page, "histogram-3")[1] == heading(page, "angles")[1] == stages
+        assert heading(page, "histogram-0")[1] == f"{stages} Thick and pale: permuted labels."
 
 
 @pytest.mark.parametrize("is_phone", [True, False], ids=["tap", "hover"])
@@ -295,7 +296,7 @@ def test_the_inline_report_works_inside_a_frame(browser):
         frame.wait_for_selector("body[data-ready]")
         frame.select_option("#quantity", "rms")
         assert frame.inner_text("h1") == 'Geometry of "></iframe><b>'
-        assert float(frame.inner_text(".value")) == pytest.approx(tracker.history[0].scalars["relu2"]["rms"], 1e-5)
+        assert readouts(frame)[0] == pytest.approx(tracker.history[0].scalars["relu2"]["rms"], 1e-5)
 
 
 def test_the_stored_runs_of_all_releases_open(browser):
@@ -311,7 +312,7 @@ def test_the_stored_runs_of_all_releases_open(browser):
         with opened(browser, "page.html", view="#quantity=participation_ratio") as page:
             last = [load_run(folder).history[-1] for folder in sources]
             expected = [snapshot.scalars[snapshot.features_layer]["participation_ratio"] for snapshot in last]
-            shown = [float(text) for text in page.locator(".value").all_inner_texts()]
+            shown = readouts(page)
             assert all(any(text == pytest.approx(value, 1e-5) for text in shown) for value in expected)
 
 

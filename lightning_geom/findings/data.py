@@ -209,7 +209,9 @@ def _can_find_leaks(run: Evidence) -> str | None:
     if _target_among_inputs(run) or (run.training is not None and "copies" in run.training.batches):
         return None
     lacking = requirements.validation_data(run) or requirements.training_batches(run)
-    return lacking or "needs samples, not tokens, and validation data that differ in size from the training data"
+    if lacking is None and run.start.points == "tokens":
+        return "needs samples as points, and not tokens"
+    return lacking or "needs validation data that differ in size from the training data, or they may be the same"
 
 
 @rule(needs=[_can_find_leaks])

@@ -125,7 +125,7 @@ def imbalance(run: Evidence) -> Symptom | None:
 
 
 def _has_two_kinds_of_term(run: Evidence) -> str | None:
-    return None if run.steps.pulls else "is for losses that add a term without a target to one with"
+    return None if run.steps.pulls else "is for losses that add a penalty to a term that fits the data"
 
 
 @rule(

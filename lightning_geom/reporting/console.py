@@ -42,12 +42,11 @@ def _finding_lines(run: Run) -> list[str]:
     lines = ["Findings:"] if run.findings else []
     for finding in run.findings:
         lines += _wrapped(str(finding), "  - ")
-    passed, unchecked = grouped_checks(run.checks)
+    passed, lacking, _ = grouped_checks(run.checks)
     if passed:
         lines.append(f"{counted(len(passed), 'other check' if run.findings else 'check')} passed.")
-    for reason, kinds in unchecked.items():
-        if not reason.startswith("is for"):
-            lines += _wrapped(f"Not checked: {', '.join(kinds)} ({reason}).", "")
+    for reason, kinds in lacking.items():
+        lines += _wrapped(f"Not checked: {', '.join(kinds)} ({reason}).", "")
     return lines
 
 

@@ -100,7 +100,7 @@ def fixed_level(quantity: str, snapshot: Snapshot) -> Level:
     if quantity == "angle_ratio":
         return Level(1, "for no change")
     if quantity == "mean_width_normalized" and (count := snapshot.samples) > 1:
-        # That of equidistant points is twice the expected largest of as many normal numbers, here after Blom.
+        # In many dimensions, that of noise is twice the expected largest of as many normal numbers (Blom).
         width = 2 * NormalDist().inv_cdf((count - 0.375) / (count + 0.25))
-        return Level(width, f"for {count} equidistant {snapshot.points}")
+        return Level(width, f"for {count} points of Gaussian noise")
     return Level(_chance(quantity, snapshot), "by chance")

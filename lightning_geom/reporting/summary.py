@@ -69,7 +69,7 @@ def verdict(run: Run) -> str:
 
 
 def _group(group: Group, step: int) -> str:
-    return f"{group['weights']:,} by {group['optimizer']} at a rate of {group['rate']:.3g} (step {step})"
+    return f"{group['weights']:,} trained by {group['optimizer']}, at a rate of {group['rate']:.3g} in step {step}"
 
 
 def _term(term: Term) -> str:

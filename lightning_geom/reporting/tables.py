@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,12 +41,21 @@ def short_number(number: float) -> str:
     return "n/a" if math.isnan(number) else f"{number:.3g}"
 
 
-def grouped_checks(checks: Mapping[str, str]) -> tuple[list[str], dict[str, list[str]]]:
-    """Return the kinds of finding whose checks passed, and the other kinds by the reason why they did not run."""
-    by_reason: dict[str, list[str]] = {}
+class Checks(NamedTuple):
+    """Kinds of finding by the outcome of their checks. Those that did not run are grouped by the reason."""
+
+    passed: list[str]
+    lacking: dict[str, list[str]]
+    inapplicable: dict[str, list[str]]
+
+
+def grouped_checks(checks: Mapping[str, str]) -> Checks:
+    grouped = Checks([kind for kind, reason in checks.items() if reason == PASSED], {}, {})
     for kind, reason in checks.items():
-        by_reason.setdefault(reason, []).append(kind)
-    return by_reason.pop(PASSED, []), by_reason
+        if reason != PASSED:
+            by_reason = grouped.inapplicable if reason.startswith("is for") else grouped.lacking
+            by_reason.setdefault(reason, []).append(kind)
+    return grouped
 
 
 def axis_label(quantity: str) -> str:

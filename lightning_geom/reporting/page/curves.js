@@ -208,8 +208,9 @@ function showValues() {
     const layer = isScore(selectedQuantity()) ? layerWords(run) : selectedLayer(run);
     if (layer === undefined) return htmlElement("span", {}, badge(run), "has other layers");
     const label = column >= 0 ? `${layer} at step ${table.steps[index]}` : layer;
-    const value = column >= 0 ? formatWithMargin(table.rows[index][column], table.errorRows?.[index][column], 6) : "not measured";
-    return htmlElement("span", {}, badge(run), `${label}: `, htmlElement("b", { className: "value" }, value));
+    const value = column >= 0 ? formatWithMargin(table.rows[index][column], table.errorRows?.[index][column], 3) : "not measured";
+    const allDigits = column >= 0 ? formatNumber(table.rows[index][column], 6) : "";
+    return htmlElement("span", {}, badge(run), `${label}: `, htmlElement("b", { className: "value", title: allDigits }, value));
   }));
 }
 

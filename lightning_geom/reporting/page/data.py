@@ -139,6 +139,7 @@ def _run_data(run: Run, strides: dict[str, int]) -> dict[str, Any]:
         "pooled": last.pooled,
         "features": last.features_layer,
         "relus": last.relu_depths,
+        "references": last.references,
         "quantities": quantities,
         "overview": _overview_data(run),
         "size": f"{last.samples} {last.points}",

@@ -76,7 +76,8 @@ _NEITHER = {
     "mean_width_stderr": ("Error of the mean width", "What the choice of random directions adds to the mean width."),
     "mean_width_normalized": (
         "Mean width, for its size",
-        "The width along a random direction, divided by the radius. More dimensions raise it, and so do outliers.",
+        "The width along a random direction, divided by the RMS distance from the centre. Tight clusters lower it, and "
+        "outliers raise it. The number of dimensions matters little.",
     ),
     "cka_to_start": (
         "Likeness to the start",

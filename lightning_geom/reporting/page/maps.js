@@ -115,6 +115,8 @@ function drawMaps() {
   const shownEntries = chosen.length ? chosen : legend;
   const whose = hasSeveralRuns ? ` of ${run.name}` : "";
   $("classes").replaceChildren(...legend.map(keyEntry));
+  $("filtered").hidden = !chosen.length;
+  $("to-mistakes").hidden = !run.descriptions;
   $("map-layer").textContent = `at ${layer}`;
   $("map-rings").hidden = !(latest.are_classes && latest.colours.length);
   $("map-squares").hidden = !run.descriptions;

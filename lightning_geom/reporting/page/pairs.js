@@ -9,6 +9,12 @@ function tracesOfAllStages(tracesOf) {
 
 const runsOf = (traces) => unique(traces.map(({ run }) => run));
 
+// Return what the selected layer of these runs is compared with.
+function referenceWords(runs) {
+  const names = unique(runs.map((run) => lookUp(run.references, lastLayer(run)) ?? "input"));
+  return names.length > 1 ? "each run's reference" : (names[0] ?? "input").replace(/^input$/, "the input");
+}
+
 // Return the line under a chart's title, which says at which layer and step each style of line is.
 function stageWords(traces) {
   const ofStage = (stageName) => traces.filter(({ dash }) => dash === STAGE_DASHES[stageName]);
@@ -16,7 +22,8 @@ function stageWords(traces) {
   const layers = byRun(runsOf(traces), lastLayer);
   const styles = { latest: `Solid: ${steps("latest")}.`, start: `Dashed: ${steps("start")}.`, random: "Dotted: random weights." };
   const present = Object.keys(styles).filter((stageName) => ofStage(stageName).length);
-  return [`At ${layers}.`, ...present.map((stageName) => styles[stageName])].join(" ");
+  const control = traces.some(({ width }) => width === CONTROL_STYLE.width) ? ["Thick and pale: permuted labels."] : [];
+  return [`At ${layers}.`, ...present.map((stageName) => styles[stageName]), ...control].join(" ");
 }
 
 // Return a line with the label and the style of a stage.
@@ -58,6 +65,7 @@ function drawHistograms() {
     .map(([title, quantity]) => ({ title, traces: histogramTraces(quantity) }))
     .filter(({ traces }) => traces.length);
   $("separation").hidden = !panels.some(({ title }) => title === "closest other class");
+  $("reference").textContent = referenceWords(runsOf(panels.flatMap(({ traces }) => traces)));
   $("no-histograms").hidden = panels.length > 0;
   const containers = [...$("histograms").querySelectorAll(".plot")];
   containers.forEach((container, index) => setHeading(container, panels[index]?.title ?? "", stageWords(panels[index]?.traces ?? [])));
@@ -72,10 +80,12 @@ function drawHistograms() {
   });
 }
 
+const reluDepth = (run) => Math.max(1, lookUp(run.relus, lastLayer(run)) ?? 1);
+
 // Return the theory's curve for each ReLU depth that these runs have at the selected layer.
 // It is black if all have the same, and else in the colour of the first run that has it.
 function theoryTraces(runs) {
-  const depths = runs.map((run) => Math.max(1, lookUp(run.relus, lastLayer(run)) ?? 1));
+  const depths = runs.map(reluDepth);
   return unique(depths).map((depth, _, all) => {
     const y = Array.from(decodeFloats(data.theory[depth]));
     const x = y.map((__, index) => (index * Math.PI) / (y.length - 1));
@@ -96,11 +106,13 @@ function drawAngles() {
   });
   $("angle-section").hidden = !traces.length;
   if (!traces.length) return;
+  const depths = unique(runsOf(traces).map(reluDepth)).join(" or ");
+  $("relus").textContent = `${depths} random ReLU layer${depths === "1" ? "" : "s"}`;
   setHeading($("angles"), "Mean angle of pairs", stageWords(traces));
   const guides = [{ x: [0, Math.PI], y: [0, Math.PI], name: "unchanged", colour: "#ccc", width: 1 }, ...theoryTraces(runsOf(traces))];
   const top = 1.1 * extent([Math.PI / 2, ...traces.flatMap((trace) => trace.y)]).high;
   plotCurves($("angles"), [...guides, ...traces], {
-    x: { title: "angle in the reference (rad)", range: [0, Math.PI] },
+    x: { title: `angle at ${referenceWords(runsOf(traces))} (rad)`, range: [0, Math.PI] },
     y: { title: "mean angle at the layer (rad)", range: [0, top] },
   });
 }

@@ -114,7 +114,11 @@ function setUpMistakes() {
     });
     button.addEventListener("click", () => $("map-latest").scrollIntoView({ block: "nearest" }));
   }
-  $("mistakes-line")?.querySelector("button").addEventListener("click", () => goTo("mistakes"));
+  for (const button of document.querySelectorAll("#mistakes-line button, #to-mistakes")) button.onclick = () => goTo("mistakes");
+  $("all-classes").onclick = () => {
+    chosenClasses.clear();
+    onSelectionChange();
+  };
 }
 
 // Return a promise that resolves once the browser has painted its next frame.

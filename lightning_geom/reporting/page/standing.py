@@ -14,9 +14,10 @@ from lightning_geom.training.record import guess_name
 # Each is completed by what the value is held against.
 _SENTENCES = {
     "angle_ratio": "Angles between samples are {} times what they were at {reference}",
-    "boundary_margin_lift": "The margin, the distance to the closest sample of another class over that to the farthest "
-    "of one's own, is {margin}. That is {} times what it is with permuted labels",
-    "mean_width_normalized": "Along a random direction, the samples spread over {} times their radius",
+    "boundary_margin_lift": "Typically, the closest sample of another class is {margin} times as far as the farthest "
+    "of one's own, and with permuted labels {control} times. Only their quotient is due to the classes. It is {}",
+    "mean_width_normalized": "Along a random direction, the samples span {} times their typical distance from the "
+    "centre",
     "accuracy": "The model is right on {} of the probe",
     "r2": "The model explains {} of the targets' variance",
     "training_accuracy": "In training, the model predicted {} of its targets",
@@ -30,13 +31,17 @@ _SENTENCES = {
     "euclidean_distortion": "Beyond the layer's gain, a distance typically changes by {}",
     "cka_to_start": "Where 1 is unchanged, the likeness to the start is {}",
     "retrieval_accuracy": "A row's nearest in the other layer is its partner in {} of cases",
-    "dead_units": "At {layer}, {} of the units give every sample the same value",
-    "outlier_ratio": "At {layer}, the largest activation is {} times the mean one",
+    "dead_units": "At the layer with the most, now {layer}, {} of the units give every sample the same value",
+    "outlier_ratio": "At the most extreme layer, now {layer}, the largest activation is {} times the mean one",
 }
 # What a lower, an equal and a higher value mean. The fixed level of these is 1, which their sentence explains.
 _COMPARISONS = {
     "angle_ratio": ("angles are narrower than", "angles are as wide as", "angles are wider than"),
-    "boundary_margin_lift": ("classes matter less than", "classes matter as much as", "classes matter more than"),
+    "boundary_margin_lift": (
+        "classes stand out less than",
+        "classes stand out as much as",
+        "classes stand out more than",
+    ),
 }
 
 
@@ -74,19 +79,31 @@ def _why_undefined(last: Snapshot, layer: str | None, quantity: str) -> str:
 
 
 def _width_meaning(now: Reading, levels: list[Level]) -> str:
-    """Return what a mean width shows. Equidistant points are the widest that lie equally far from their centre."""
-    equidistant = next((each.value for each in levels if each.is_fixed), math.inf)
-    if now.value > equidistant + 2 * now.error:
-        return "More directions cannot give more than equidistant ones do, so here a few lie far outside the rest."
-    if now.value < equidistant - 2 * now.error:
-        return "Equidistant ones fill all the directions that so many can, so these fill fewer."
-    return "That is about as wide as so many can be without outliers, so it cannot show further directions."
+    """Return what a mean width shows. A Gaussian cloud has about the same in any number of dimensions."""
+    excess = next((now.value - each.value for each in levels if each.is_fixed), math.nan)
+    if excess < -2 * now.error:
+        return " So they form a simpler set than noise does, such as a few clusters or a line."
+    if excess > 2 * now.error:
+        return " So some samples lie far out, which hides any clusters from this number."
+    return (
+        " Clusters would make it lower than for noise, and outliers higher. Here it shows neither, since other samples "
+        f"alone could move it by {now.margin}."
+    )
+
+
+def _angles_by_class(last: Snapshot, layer: str | None) -> str:
+    within, between = (reading(last, layer, f"angle_ratio_{pairs}").value for pairs in ("intra", "inter"))
+    if math.isnan(within + between):
+        return ""
+    return f" Within a class the ratio is {within:#.2g}, and between classes {between:#.2g}."
 
 
 def _meaning(quantity: str, now: Reading, levels: list[Level]) -> str:
     """Return what follows from the value, where something does."""
     if quantity == "mean_width_normalized":
-        return f" {_width_meaning(now, levels)}"
+        return _width_meaning(now, levels)
+    if quantity == "outlier_ratio":
+        return " Healthy networks can have hundreds, which makes them hard to quantise."
     if quantity == "dead_units":
         return " That is a fault." if now.value >= DEAD_SHARE else f" From {DEAD_SHARE:.0%} on, it would be a fault."
     if quantity not in _COMPARISONS or (other := next((each for each in levels if not each.is_fixed), None)) is None:
@@ -109,12 +126,15 @@ def _standing(run: Run, quantity: str) -> Standing:
         return Standing(levels, _why_undefined(last, layer, quantity))
     reference = last.references.get(layer or "", "input")
     reference = "the input" if reference == "input" else reference
-    margin = f"{reading(last, layer, 'boundary_margin').value:.2g}"
-    sentence = _SENTENCES[quantity].format(_shown(quantity, now), layer=layer, reference=reference, margin=margin)
+    margin, control = (f"{reading(last, layer, f'boundary_margin{end}').value:#.2g}" for end in ("", "_control"))
+    sentence = _SENTENCES[quantity].format(
+        _shown(quantity, now), layer=layer, reference=reference, margin=margin, control=control
+    )
     said = [level for level in levels if not (quantity in _COMPARISONS and level.is_fixed)]
     if against := " and ".join(f"{_shown(quantity, now._replace(value=each.value))} {each.label}" for each in said):
         sentence += f", against {against}"
-    return Standing(levels, f"{sentence}.{_meaning(quantity, now, levels)}")
+    by_class = _angles_by_class(last, layer) if quantity == "angle_ratio" else ""
+    return Standing(levels, f"{sentence}.{_meaning(quantity, now, levels)}{by_class}")
 
 
 def standings(run: Run) -> dict[str, Standing]:

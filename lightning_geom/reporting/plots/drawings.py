@@ -50,8 +50,8 @@ _TITLES_AND_CAPTIONS = {
     "mean_width": (
         "Mean width by depth",
         "The width of the data in a random direction. The raw width mostly follows the layer's gain; the normalised "
-        "one grows with the number of directions that the data fill, and also with a few outliers, so it is no test "
-        "for a collapse. Compare only at equal probe size.",
+        "one falls as the data gather in clusters, and rises with a few outliers, so it is no test for a collapse. "
+        "Compare only at equal probe size.",
     ),
 }
 

@@ -20,8 +20,8 @@ from lightning_geom.probing.reader import ProbeReader
 from lightning_geom.probing.reading.layer_spec import LayerSpec
 from lightning_geom.probing.reading.names import OneLayer
 from lightning_geom.probing.reading.visiting import own_samples
+from lightning_geom.probing.samples.drawing import WholeSet
 from lightning_geom.probing.samples.labels import LabelChoice
-from lightning_geom.probing.samples.probe import WholeSet
 from lightning_geom.probing.samples.samplers import index_key
 from lightning_geom.probing.samples.sources import LoaderSource, Source, check_data, is_iterable_only, open_source
 from lightning_geom.runtime.batches import tensors

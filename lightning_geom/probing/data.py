@@ -6,7 +6,8 @@ from itertools import accumulate
 from typing import Any
 
 from lightning_geom.probing.options import ReadingOptions
-from lightning_geom.probing.samples.probe import Batching, Draw, Probe, draw_probe
+from lightning_geom.probing.samples.drawing import Draw, draw_probe
+from lightning_geom.probing.samples.probe import Batching, Probe
 from lightning_geom.probing.samples.sources import Source, is_iterable_only, largest_free_batch, open_source
 from lightning_geom.runtime.batches import Batch
 from lightning_geom.runtime.ranks.group import Ranks

@@ -61,3 +61,14 @@ def test_a_model_that_never_leaves_evaluation_mode_is_measured_as_it_trains():
     tracker = Tracker(net := stack(1).eval(), x := m.vectors()[0] * 100, layers="1")
     assert tracker.measure().scalars["1"]["rms"] == measure(net, x, layers="1").scalars["1"]["rms"] < 1
     assert tracker.measure().scalars["1"]["rms"] > 20
+
+
+def test_a_deep_network_gets_the_statistics_of_the_whole_probe():
+    net = nn.Sequential(*(part for _ in range(5) for part in (nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.ReLU())))
+    for rare in (0, 100, 200):  # It has a fifth of the variance, so a part of the probe would be about 10% off.
+        x = torch.randn(256, 8, 8, 8)
+        x[rare] *= 8
+        exact = copy.deepcopy(net).eval()
+        start_batch_norm(exact, lambda model, batch: model(batch), [x])
+        found = measure(net, m.loader((x,), 4), layers="14", metrics=["rms"]).scalars["14"]["rms"]
+        assert found == pytest.approx(float(exact(x).detach().square().mean().sqrt()), rel=0.05)

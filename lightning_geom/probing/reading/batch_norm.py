@@ -23,11 +23,8 @@ from lightning_geom.runtime.passes import Runtime
 Statistics = dict[str, tuple[Tensor, Tensor]]  # By module: the mean and the variance.
 
 # A module's statistics are exact once those before it are known, which takes one pass for each. More modules get two.
+# Each reads the whole probe: in a deep random network, a few samples can make most of the variance.
 _EXACT_MODULES = 4
-# Those two passes stop early once they have this much. The probe may be sorted by class, so batches count too.
-_ENOUGH_SAMPLES = 64
-_ENOUGH_BATCHES = 8
-_ENOUGH_ENTRIES_PER_CHANNEL = 2048
 # A running variance lags while this fraction of it is still its initial value.
 _LAGGING_FRACTION = 0.8
 _ROUNDED = 1.05
@@ -102,11 +99,6 @@ class _Estimator:
             self.moments[name] = _Moments(entries, mean.flatten(), spread).merge(self.moments.get(name))
             set_statistics(self._modules, {name: self.moments[name].merge(self._earlier.get(name)).statistics()})
 
-    def has_enough(self, samples: int, batches: int) -> bool:
-        if len(self.moments) <= _EXACT_MODULES or samples < _ENOUGH_SAMPLES or batches < _ENOUGH_BATCHES:
-            return False
-        return all(moments.entries >= _ENOUGH_ENTRIES_PER_CHANNEL for moments in self.moments.values())
-
 
 def estimate_statistics(runtime: Runtime, plan: Plan, probe: Probe, names: Sequence[str], seed: int) -> Statistics:
     """Return the statistics that the probe gives these modules.
@@ -132,15 +124,10 @@ def estimate_statistics(runtime: Runtime, plan: Plan, probe: Probe, names: Seque
 
     def one_pass(earlier: dict[str, _Moments]) -> dict[str, _Moments]:
         estimator = _Estimator(modules, earlier)
-        samples = 0
         with ranks.together(), runtime.passes(plan.caller) as run:
-            for batches, number in enumerate(order, 1):
+            for number in order:
                 batch = probe.first_ranks_batch(ranks, number) if runtime.sharded else probe.batches[number]
                 run(batch, partial(read, estimator, batch.count), "statistics", seed, number)
-                samples += batch.count
-                has_enough = estimator.has_enough(samples, batches)
-                if ranks.broadcast(has_enough) if needs_all_ranks else has_enough:
-                    break
         return ranks.broadcast(estimator.moments)
 
     while unknown:

@@ -143,8 +143,11 @@ def test_the_papers_quantities_come_first_and_each_card_has_its_reference(browse
             f"Within a class the ratio is {within:#.2g}, and between classes {between:#.2g}." in cards[0].inner_text()
         )
         assert cards[1].inner_text().endswith("So classes stand out more than in a random network.")
-        assert f"is {values['boundary_margin']:#.2g} times as far" in cards[1].inner_text()
-        assert f"with permuted labels {values['boundary_margin_control']:#.2g} times" in cards[1].inner_text()
+        assert f"is {values['boundary_margin']:#.2g}. Permuted" in cards[1].inner_text()
+        assert f"labels give {values['boundary_margin_control']:#.2g}, so" in cards[1].inner_text()
+        assert all(card.locator("svg .band").count() == 1 for card in cards[:3])
+        ratios = [values[f"farthest_intra_euclidean_ratio{end}"] for end in ("", "_control")]
+        assert page.inner_text("#boundary-values").endswith("the farthest at {:.2f}, against {:.2f}.".format(*ratios))
         assert "against 25% by chance" in cards[3].inner_text()
 
 
@@ -216,6 +219,9 @@ def test_the_way_from_a_sample_to_its_point_and_back(browser, run, size):
         pair.click()
         assert page.locator("#classes [aria-pressed=true]").all_inner_texts() == names
         assert len(dots(page, "map-latest")["x"]) == 128
+        both = {str(CLASSES.index(name)) for name in names}
+        confused = sum({a, b} == both for a, b in zip(last.colours, last.by_sample["predicted"], strict=True))
+        assert page.evaluate("charts.get($('map-latest')).dots.data.marker").count("diamond") == confused > 0
         page.click("#to-mistakes")
         assert is_in_view(page, ".mistakes .confused")
         page.click("#all-classes")
@@ -322,7 +328,7 @@ def test_constant_targets_are_not_blamed_on_the_model(browser):
             assert "since the targets do not vary" in page.inner_text(f"[data-quantity={quantity}] .remark")
 
 
-@pytest.mark.parametrize("words", ["a few clusters", "other samples alone", "lie far out"])
+@pytest.mark.parametrize("words", ["a few clusters", "no sign of", "lie far out"])
 def test_the_card_of_the_mean_width_tells_clusters_from_noise_and_from_outliers(browser, words):
     torch.manual_seed(0)
     rows = torch.randn(256, 8)

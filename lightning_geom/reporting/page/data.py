@@ -144,6 +144,7 @@ def _run_data(run: Run, strides: dict[str, int]) -> dict[str, Any]:
         "overview": _overview_data(run),
         "size": f"{last.samples} {last.points}",
         "descriptions": wrong.descriptions if (wrong := mistakes(run)) else None,
+        "predicted": last.by_sample.get("predicted"),
         "hardest": list(wrong.hardest) if wrong else [],
         "stages": {stage: _stage_data(snapshot) for stage, snapshot in stages(run).items()},
     }

@@ -44,12 +44,12 @@ _NEITHER = {
     "boundary_margin_lift": (
         "Class margin, against chance",
         "The class margin divided by the margin with permuted labels. 1 means that the classes play no part. It rises "
-        "as they separate, but the better of two trained models need not have more.",
+        "as they separate, but a higher value does not always mean a more accurate model.",
     ),
     "boundary_margin": (
         "Class margin",
         "The distance to the closest sample of another class, divided by that to the farthest of the same class. "
-        "Only the difference from the pale line, which has permuted labels, is due to the classes.",
+        "Only its rise above the pale line, which has permuted labels, is due to the classes.",
     ),
     "closest_inter_lift": (
         "Other classes, against chance",
@@ -116,7 +116,7 @@ def _families() -> Iterator[tuple[str, Explanation]]:
         gain = " with the layer's gain divided out" if space == "euclidean" else ""
         for kind, (operation, same) in _COMPARISONS.items():
             title = f"{measure.capitalize()} {kind}"
-            compared = f"{gain}, {operation} that in the reference. {same} means no change."
+            compared = f"{gain}, {operation} that in the reference, by default the input. {same} means no change."
             for suffix, pair in _PAIRS.items():
                 yield f"{space}_{kind}{suffix}", Explanation(title, f"The typical {measure} between {pair}{compared}")
             for side, partner in _BOUNDARIES.items():

@@ -92,6 +92,8 @@ function drawMap(container, run, stage, colourOf, isFiltered) {
     const pick = (values) => marked.map((row) => values[row]);
     traces.push({ x: pick(points[0]), y: pick(points[1]), colours: pick(stage.map.colours).map(colourOf), colour: "#000", ...style });
   };
+  const isConfused = (row) => run.predicted?.[row] !== stage.map.colours[row] && chosenClasses.has(run.predicted?.[row]);
+  if (isFiltered) mark(rows.filter(isConfused), { size: 13, marker: "diamond" });
   mark(run.hardest, { size: 11, marker: "square" });
   for (const size of [24, 26, 28]) mark([chosenRow()], { size, isHollow: true });
   plotMap(container, traces, points.slice(0, 2), (_, index) => {
@@ -116,7 +118,7 @@ function drawMaps() {
   const whose = hasSeveralRuns ? ` of ${run.name}` : "";
   $("classes").replaceChildren(...legend.map(keyEntry));
   $("filtered").hidden = !chosen.length;
-  $("to-mistakes").hidden = !run.descriptions;
+  $("of-mistakes").hidden = !run.descriptions;
   $("map-layer").textContent = `at ${layer}`;
   $("map-rings").hidden = !(latest.are_classes && latest.colours.length);
   $("map-squares").hidden = !run.descriptions;
@@ -128,7 +130,7 @@ function drawMaps() {
   });
   for (const [container, stage] of drawn) {
     drawMap(container, run, stage, colourOf, chosen.length > 0);
-    const marks = [latest.are_classes && "Rings: boundary points.", run.descriptions && "Squares: the hardest samples.", chosenRow() !== undefined && $("sample").innerText.split(". ")[0]];
+    const marks = [latest.are_classes && "Rings: boundary points.", run.descriptions && "Squares: the hardest samples.", run.predicted && chosen.length > 1 && "Diamonds: mixed up among these classes.", chosenRow() !== undefined && $("sample").innerText.split(". ")[0]];
     charts.get(container).legend = [...(shownEntries.length <= MAX_CLASSES_IN_A_PICTURE ? shownEntries : []), { text: marks.filter(Boolean).join(" ") }];
   }
 }

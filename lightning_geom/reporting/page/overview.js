@@ -71,13 +71,16 @@ function drawCard(card) {
   const [, place, chart, key, numbers, remark] = card.children;
   const curves = cardCurves(quantity);
   const { better } = data.explanations[exploredAs(quantity)];
-  const banded = showsDetail() && better === "higher" ? curves.filter(({ errors }) => errors) : [];
+  const isOfThePaper = data.paper.includes(quantity);
+  const banded = showsDetail() && (better === "higher" || isOfThePaper) ? curves.filter(({ errors }) => errors) : [];
   // A run by itself is explained. Of several, a chart has room only for what they are all held against.
   const own = curves.filter(({ run }) => !run.isProbe).map(({ run }) => run);
   const explained = own.length === 1 ? own[0].overview : undefined;
   const levels = explained?.levels[quantity] ?? distinctLevels(curves.map(({ run }) => lookUp(run.quantities, exploredAs(quantity))?.level));
   const xExtent = extent(curves.flatMap(({ steps }) => steps));
-  const yExtent = extent([...levels.map(({ value }) => value), ...curves.flatMap(({ values }) => [...values])]);
+  // A score's band is narrow. The others can be wider than all that their curve does.
+  const edges = (isOfThePaper ? banded : []).flatMap(({ values, errors }) => [-2, 2].flatMap((count) => [...values.map((value, index) => value + count * errors[index])]));
+  const yExtent = extent([...edges, ...levels.map(({ value }) => value), ...curves.flatMap(({ values }) => [...values])]);
   card.hidden = !curves.length;
 
   const svg = svgElement("svg", { viewBox: "0 0 1 1", preserveAspectRatio: "none" });

@@ -52,6 +52,17 @@ function histogramTraces(quantity) {
   });
 }
 
+// Return a sentence with the last typical values of the boundary histograms, if one run is shown and has them.
+function boundaryWords(comparison) {
+  const [run, ...others] = shownRuns();
+  if (!run || others.length) return "";
+  const last = (quantity) => quantityTable(run, quantity)?.rows.at(-1)[run.layers.indexOf(lastLayer(run))] ?? NaN;
+  const values = ["closest_inter", "farthest_intra"].flatMap((side) => ["", "_control"].map((end) => last(`${side}_${comparison}${end}`)));
+  if (values.some(Number.isNaN)) return "";
+  const [closest, closestControl, farthest, farthestControl] = values.map((value) => value.toFixed(2));
+  return `Here the closest typically lie at ${closest}, against ${closestControl} with permuted labels, and the farthest at ${farthest}, against ${farthestControl}.`;
+}
+
 function drawHistograms() {
   const comparison = $("comparison").value;
   const quantityByTitle = {
@@ -66,6 +77,7 @@ function drawHistograms() {
     .filter(({ traces }) => traces.length);
   $("separation").hidden = !panels.some(({ title }) => title === "closest other class");
   $("reference").textContent = referenceWords(runsOf(panels.flatMap(({ traces }) => traces)));
+  $("boundary-values").textContent = boundaryWords(comparison);
   $("no-histograms").hidden = panels.length > 0;
   const containers = [...$("histograms").querySelectorAll(".plot")];
   containers.forEach((container, index) => setHeading(container, panels[index]?.title ?? "", stageWords(panels[index]?.traces ?? [])));

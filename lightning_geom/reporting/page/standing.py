@@ -7,15 +7,15 @@ from lightning_geom.findings.activations import DEAD_SHARE
 from lightning_geom.findings.scores import recent_losses
 from lightning_geom.measurement.readings import AT_THE_OUTPUT, on_latest_probe, overview, overview_layer, radius
 from lightning_geom.measurement.snapshot import Snapshot
-from lightning_geom.reporting.noise import ACCURACIES, R_SQUARED, Level, Reading, fixed_level, reading
+from lightning_geom.reporting.noise import ACCURACIES, R_SQUARED, Level, Reading, fixed_level, reading, standard_error
 from lightning_geom.storage.run import Run
 from lightning_geom.training.record import guess_name
 
 # Each is completed by what the value is held against.
 _SENTENCES = {
     "angle_ratio": "Angles between samples are {} times what they were at {reference}",
-    "boundary_margin_lift": "Typically, the closest sample of another class is {margin} times as far as the farthest "
-    "of one's own, and with permuted labels {control} times. Only their quotient is due to the classes. It is {}",
+    "boundary_margin_lift": "The margin (distance to the closest sample of another class ÷ distance to the farthest of "
+    "one's own) is {margin}. Permuted labels give {control}, so it is {} times chance",
     "mean_width_normalized": "Along a random direction, the samples span {} times their typical distance from the "
     "centre",
     "accuracy": "The model is right on {} of the probe",
@@ -86,8 +86,7 @@ def _width_meaning(now: Reading, levels: list[Level]) -> str:
     if excess > 2 * now.error:
         return " So some samples lie far out, which hides any clusters from this number."
     return (
-        " Clusters would make it lower than for noise, and outliers higher. Here it shows neither, since other samples "
-        f"alone could move it by {now.margin}."
+        f" Another probe could change it by ±{now.margin}, so it is no sign of clusters (lower) or outliers (higher)."
     )
 
 
@@ -131,7 +130,8 @@ def _standing(run: Run, quantity: str) -> Standing:
         _shown(quantity, now), layer=layer, reference=reference, margin=margin, control=control
     )
     said = [level for level in levels if not (quantity in _COMPARISONS and level.is_fixed)]
-    if against := " and ".join(f"{_shown(quantity, now._replace(value=each.value))} {each.label}" for each in said):
+    values = (Reading(each.value, standard_error(quantity, each.value, last.samples)) for each in said)
+    if against := " and ".join(f"{_shown(quantity, v)} {each.label}" for v, each in zip(values, said, strict=True)):
         sentence += f", against {against}"
     by_class = _angles_by_class(last, layer) if quantity == "angle_ratio" else ""
     return Standing(levels, f"{sentence}.{_meaning(quantity, now, levels)}{by_class}")

@@ -96,7 +96,7 @@ function drawMap(container, run, stage, colourOf, isFiltered) {
   if (isFiltered) mark(rows.filter(isConfused), { size: 13, marker: "diamond" });
   mark(run.hardest, { size: 11, marker: "square" });
   for (const size of [24, 26, 28]) mark([chosenRow()], { size, isHollow: true });
-  plotMap(container, traces, points.slice(0, 2), (_, index) => {
+  plotMap(container, traces, rows.length ? [x, y] : points.slice(0, 2), (_, index) => {
     chooseRow(hasPredictions ? rows[index] : undefined);
     drawMaps();
     writeAddress();

@@ -159,7 +159,8 @@ def test_the_overview_and_the_page_reach_wandb(logged):
         assert local["runs"][0]["stages"][stage]["map"]
         local["runs"][0]["stages"][stage]["map"] = None
     assert len(local["runs"][0]["descriptions"]) == 48 and len(local["runs"][0]["hardest"]) == 12
-    local["runs"][0] |= {"descriptions": None, "hardest": []}
+    assert len(local["runs"][0]["predicted"]) == 48
+    local["runs"][0] |= {"descriptions": None, "predicted": None, "hardest": []}
     assert uploaded == local
 
 

@@ -47,6 +47,19 @@ def test_pairwise_matches_scipy(kind, width):
     np.testing.assert_allclose(F.pairwise_angles(x), reference.angles(reference.rows(x)), rtol=1e-5, atol=1e-12)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("count", [60, 2100])
+def test_the_rounding_of_parallel_rows_is_no_angle(dtype, count):
+    parallel = torch.rand(count, 1, dtype=dtype) * torch.randn(48, dtype=dtype)
+    spread, labels = torch.randn(count, 8, dtype=dtype), torch.arange(count) % 2
+    found = F.angle_distortion(spread, parallel, labels) | F.boundary_distances(spread, labels, parallel)
+    undefined = [name for name in found if "angle_ratio" in name or name == "angle_order"]
+    assert len(undefined) == 6 and all(found[name].isnan() for name in undefined)
+    assert F.angle_distortion(parallel, spread)["angle_ratio"] == 0
+    narrow = torch.randn(48, dtype=dtype) + 1e-5 * torch.randn(count, 48, dtype=dtype)
+    assert F.angle_distortion(narrow, narrow)["angle_ratio"] == 1
+
+
 def test_reduced_precision_settings_do_not_reach_the_geometry():
     x = torch.randn(100, 300)
     exact = F.pairwise_distances(x), F.gaussian_mean_width(x)

@@ -27,6 +27,8 @@ _NEAR_OPPOSITE = 1e-8
 # Past this share of cancelled pairs, a float64 product is cheaper than redoing them one by one.
 _REDO_SHARE = 1 / 128
 _BLOCK_ELEMENTS = 1 << 22
+# Rows are sums, in a layer or in the sketch, and so are off by more than one rounding.
+_ROUNDINGS = 4
 
 
 def centre(rows: Tensor, dtype: torch.dtype) -> Tensor:
@@ -86,6 +88,7 @@ class Cloud:
     spreads: Tensor  # Each row's squared distance to the centroid. Like the norms, in float64.
     products: Tensor
     dtype: torch.dtype
+    least_angle: float  # Up to this, an angle may come from the rounding of parallel rows.
 
     def __len__(self) -> int:
         return self.norms.shape[-1]
@@ -160,6 +163,7 @@ class Stack(Cloud):
 
     def __init__(self, clouds: Sequence["PointCloud"]) -> None:
         self.dtype = torch.float64
+        self.least_angle = max(cloud.least_angle for cloud in clouds)
         self._matrices: dict[Space, Tensor] = {}
         self.norms, self.spreads, self.products = (
             torch.stack([getattr(cloud, part) for cloud in clouds]) for part in ("norms", "spreads", "products")
@@ -179,6 +183,7 @@ class PointCloud(Cloud):
     def __init__(self, x: Tensor, name: str = "x", dtype: torch.dtype | None = None) -> None:
         """`dtype` is the precision of products of rows. By default it depends on their size."""
         self.rows = as_rows(x, name)
+        self.least_angle = _ROUNDINGS * torch.finfo(self.rows.dtype).eps
         self._matrices: dict[Space, Tensor] = {}
         if dtype is not None:
             self.dtype = dtype

@@ -63,9 +63,13 @@ class Geometry(Generic[C]):
     def control(self) -> "Geometry[C]":
         return Geometry(self.cloud, self.samples.control)
 
+    def _without_rounding(self, values: Tensor, space: Space) -> Tensor:
+        """Give parallel rows the angle 0, so that no ratio or rank is one of rounding errors."""
+        return torch.threshold(values, self.cloud.least_angle, 0) if space == "angle" else values
+
     def pair_values(self, space: Space) -> Tensor:
         if space not in self._pairs:
-            self._pairs[space] = self.samples.pairs.values(self.cloud, space)
+            self._pairs[space] = self._without_rounding(self.samples.pairs.values(self.cloud, space), space)
         return self._pairs[space]
 
     @cached_property
@@ -79,7 +83,8 @@ class Geometry(Generic[C]):
     def boundary(self, space: Space) -> dict[str, Tensor]:
         assert self.samples.classes is not None
         if space not in self._boundaries:
-            self._boundaries[space] = boundary_values(self.cloud, self.samples.classes, space)
+            sides = boundary_values(self.cloud, self.samples.classes, space)
+            self._boundaries[space] = {side: self._without_rounding(values, space) for side, values in sides.items()}
         return self._boundaries[space]
 
 

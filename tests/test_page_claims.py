@@ -328,6 +328,17 @@ def test_constant_targets_are_not_blamed_on_the_model(browser):
             assert "since the targets do not vary" in page.inner_text(f"[data-quantity={quantity}] .remark")
 
 
+@pytest.mark.parametrize("width", [8, 150_528])
+def test_inputs_that_all_point_one_way_have_no_ratio_of_angles(browser, width):
+    torch.manual_seed(0)
+    greys = torch.rand(40, 1).expand(-1, width)  # The wide ones are sketched.
+    model = torch.nn.Sequential(torch.nn.Linear(width, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2))
+    write_report(measure(model, (greys, torch.arange(40) % 2)), path="page.html")
+    with opened(browser, "page.html") as page:
+        assert "since the samples all point one way" in page.inner_text("[data-quantity=angle_ratio] .remark")
+        assert page.inner_text("#quantity [value=angle_ratio]") == "angle_ratio: Angle ratio"
+
+
 @pytest.mark.parametrize("words", ["a few clusters", "no sign of", "lie far out"])
 def test_the_card_of_the_mean_width_tells_clusters_from_noise_and_from_outliers(browser, words):
     torch.manual_seed(0)

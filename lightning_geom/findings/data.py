@@ -211,7 +211,7 @@ def _can_find_leaks(run: Evidence) -> str | None:
     lacking = requirements.validation_data(run) or requirements.training_batches(run)
     if lacking is None and run.start.points == "tokens":
         return "needs samples as points, and not tokens"
-    return lacking or "needs validation data that differ in size from the training data, or they may be the same"
+    return lacking or "needs validation data that are not the training data, as a set of the same size may be"
 
 
 @rule(needs=[_can_find_leaks])

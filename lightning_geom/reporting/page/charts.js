@@ -49,9 +49,8 @@ function dotData(traces) {
 // Return the columns of Bokeh's data source for the traces' error bands.
 function bandData(traces) {
   const rows = traces.filter(({ errors }) => errors).map(({ x, y, errors, colour }) => {
-    const defined = [...x.keys()].filter((index) => Number.isFinite(y[index]));
-    const outline = [...defined.map((index) => [index, 2]), ...defined.reverse().map((index) => [index, -2])];
-    return { x: outline.map(([index]) => x[index]), y: outline.map(([index, count]) => y[index] + count * errors[index]), fill_color: colour };
+    const outline = bandOutline(x, y, errors);
+    return { x: outline.map((corner) => corner[0]), y: outline.map((corner) => corner[1]), fill_color: colour };
   });
   return rowsToColumns(rows, ["x", "y", "fill_color"]);
 }

@@ -30,11 +30,7 @@ function nearestIndex(steps, step) {
 
 // Return a band of two standard errors around a curve, as an SVG path in the unit square.
 function bandPath({ run, steps, values, errors }, xExtent, yExtent) {
-  const edge = (sign) => steps.flatMap((step, index) => {
-    const y = 1 - fractionOf(values[index] + 2 * sign * errors[index], yExtent);
-    return Number.isFinite(y) ? [`${fractionOf(step, xExtent)},${y}`] : [];
-  });
-  const outline = [...edge(1), ...edge(-1).reverse()];
+  const outline = bandOutline(steps, values, errors).map(([x, y]) => `${fractionOf(x, xExtent)},${1 - fractionOf(y, yExtent)}`);
   return svgElement("path", { class: "band", style: `fill:${run.colour}`, d: outline.length ? `M${outline.join("L")}Z` : "" });
 }
 
@@ -79,7 +75,7 @@ function drawCard(card) {
   const levels = explained?.levels[quantity] ?? distinctLevels(curves.map(({ run }) => lookUp(run.quantities, exploredAs(quantity))?.level));
   const xExtent = extent(curves.flatMap(({ steps }) => steps));
   // A score's band is narrow. The others can be wider than all that their curve does.
-  const edges = (isOfThePaper ? banded : []).flatMap(({ values, errors }) => [-2, 2].flatMap((count) => [...values.map((value, index) => value + count * errors[index])]));
+  const edges = (isOfThePaper ? banded : []).flatMap(({ values, errors }) => bandEdges(values, errors).flat());
   const yExtent = extent([...edges, ...levels.map(({ value }) => value), ...curves.flatMap(({ values }) => [...values])]);
   card.hidden = !curves.length;
 

@@ -20,10 +20,10 @@ function stageWords(traces) {
   const ofStage = (stageName) => traces.filter(({ dash }) => dash === STAGE_DASHES[stageName]);
   const steps = (stageName) => byRun(runsOf(ofStage(stageName)), (run) => `step ${run.stages[stageName].step}`);
   const layers = byRun(runsOf(traces), lastLayer);
-  const styles = { latest: `Solid: ${steps("latest")}.`, start: `Dashed: ${steps("start")}.`, random: "Dotted: random weights." };
+  const styles = { latest: `Solid: ${steps("latest")}.`, start: `Dashed: ${steps("start")}.` };
   const present = Object.keys(styles).filter((stageName) => ofStage(stageName).length);
-  const control = traces.some(({ width }) => width === CONTROL_STYLE.width) ? ["Thick and pale: permuted labels."] : [];
-  return [`At ${layers}.`, ...present.map((stageName) => styles[stageName]), ...control].join(" ");
+  const others = styleSentences(traces.filter(({ dash }) => dash !== STAGE_DASHES.start));
+  return [`At ${layers}.`, ...present.map((stageName) => styles[stageName]), ...others].join(" ");
 }
 
 // Return a line with the label and the style of a stage.

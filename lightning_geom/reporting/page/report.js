@@ -63,7 +63,7 @@ function layerOption({ name }, index) {
 function setUpControls() {
   const groups = { "The model": Object.values(data.scores), Main: data.main, Others: data.others };
   for (const [label, names] of Object.entries(groups).filter(([, each]) => each.length)) {
-    $("quantity").append(htmlElement("optgroup", { label }, ...names.map((name) => new Option(name, name))));
+    $("quantity").append(htmlElement("optgroup", { label }, ...names.map((name) => new Option(unique([name, data.explanations[name].title]).join(": "), name))));
   }
   $("layer").append(new Option(hasSeveralRuns ? "each run's features" : "the features", FEATURES), new Option("the layer with the most", LARGEST));
   for (const family of families) {

@@ -26,7 +26,7 @@ function quantityTable(run, quantity) {
     table.steps = run.steps.filter((_, index) => index % table.stride === 0 || index === run.steps.length - 1);
     table.rows = rowsOf(values);
     table.errorRows = errors && rowsOf(errors);
-    table.extent = extent(errors ? [-2, 2].flatMap((count) => [...values.map((value, index) => value + count * errors[index])]) : values);
+    table.extent = extent(errors ? bandEdges(values, errors).flat() : values);
   }
   return table;
 }

@@ -24,6 +24,15 @@ function formatMeasured(value, error, digits) {
 // The same, followed by two standard errors.
 const formatWithMargin = (value, error, digits) => formatMeasured(value, error, digits) + (error > 0 ? ` ± ${formatMeasured(2 * error, error)}` : "");
 
+// Return the lower and the upper edge of a band of two standard errors.
+const bandEdges = (values, errors) => [-2, 2].map((count) => Array.from(values, (value, index) => value + count * errors[index]));
+
+// Return the [x, y] of the band's corners, around the points that have a value.
+function bandOutline(x, y, errors) {
+  const [lower, upper] = bandEdges(y, errors).map((edge) => edge.map((value, index) => [x[index], value]).filter(([, value]) => Number.isFinite(value)));
+  return [...upper, ...lower.reverse()];
+}
+
 const levelText = ({ value, label }) => `${formatNumber(value, 2)} ${label}`;
 // Of levels that read the same, one is kept. A quantity that has none gives null.
 const distinctLevels = (levels) => [...new Map(levels.filter(Boolean).map((level) => [levelText(level), level])).values()];

@@ -7,7 +7,7 @@ from lightning_geom.findings.activations import DEAD_SHARE
 from lightning_geom.findings.scores import recent_losses
 from lightning_geom.measurement.readings import AT_THE_OUTPUT, on_latest_probe, overview, overview_layer, radius
 from lightning_geom.measurement.snapshot import Snapshot
-from lightning_geom.reporting.noise import ACCURACIES, R_SQUARED, Level, Reading, fixed_level, reading, standard_error
+from lightning_geom.reporting.noise import ACCURACIES, Level, Reading, fixed_level, reading, standard_error
 from lightning_geom.storage.run import Run
 from lightning_geom.training.record import guess_name
 
@@ -43,6 +43,17 @@ _COMPARISONS = {
         "classes stand out more than",
     ),
 }
+# Where a quantity has no value, though its layer is finite and not constant.
+_UNDEFINED = {
+    "angle_ratio": "the samples all point one way in the reference, or too many are zero",
+    "boundary_margin_lift": "too many samples coincide, are alone in their class, or all have one class",
+    "euclidean_distortion": "the samples coincide in the reference",
+    "cka_to_start": "no earlier measurement of these samples can be compared",
+    "r2": "the targets do not vary, or the head gives NaN",
+    **dict.fromkeys(("linear_r2", "knn_r2"), "the targets do not vary, or are too few"),
+    **dict.fromkeys(("linear_accuracy", "knn_accuracy"), "too few samples share a class"),
+    **dict.fromkeys(("accuracy", "training_loss"), "the model or its loss gives NaN"),
+}
 
 
 class Standing(NamedTuple):
@@ -65,17 +76,12 @@ def _levels(run: Run, quantity: str) -> list[Level]:
 
 
 def _why_undefined(last: Snapshot, layer: str | None, quantity: str) -> str:
+    """Return the cause that the snapshot shows, or else the cases in which the quantity is not defined."""
     if layer is not None and radius(last, layer) == 0:
         return f"There is no value, since every sample has the same output at {layer}."
-    if quantity == "cka_to_start":
-        return "There is no value, since no earlier measurement of these samples can be compared."
-    is_broken = not math.isfinite(last.scalars.get(layer or last.features_layer, {}).get("rms", 0))
-    if quantity in R_SQUARED and not is_broken:
-        other_cause = "the head gives NaN" if layer is None else "are too few"
-        return f"There is no value, since the targets do not vary, or {other_cause}."
-    if layer is None or is_broken:
+    if not math.isfinite(last.scalars.get(layer or last.features_layer, {}).get("rms", 0)):
         return "There is no value, since the model gives NaN."
-    return f"There is no value, since too many samples coincide at {layer}, or are alone in their class."
+    return f"There is no value, since {_UNDEFINED[quantity]}." if quantity in _UNDEFINED else "There is no value."
 
 
 def _width_meaning(now: Reading, levels: list[Level]) -> str:

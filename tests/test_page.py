@@ -132,9 +132,9 @@ def test_unlike_runs_share_a_page_at_phone_width(browser):
             page.inner_text("#depth-key")
             == "Solid: the chosen step. Band: two standard errors. Grey dots: 0.32 by chance."
         )
-        page.get_by_label("classes").uncheck()
+        page.get_by_role("checkbox", name="classes").uncheck()
         assert page.input_value("#map-run") == "1" and page.is_hidden("#separation")
-        page.get_by_label("classes").check()
+        page.get_by_role("checkbox", name="classes").check()
         page.select_option("#layer", label="relu1")
         assert page.input_value("#map-run") == "0"
         label = page.locator("#layer option").last.inner_text()

@@ -10,7 +10,7 @@ import torch
 from lightning_geom import GeometryMonitor, measure
 from lightning_geom.experiments.models import cifar_cnn, mlp
 from lightning_geom.reporting import Run, figures, load_run, write_report
-from lightning_geom.reporting.noise import fixed_level
+from lightning_geom.reporting.noise import fixed_level, standard_error
 from tests import models as m
 from tests.browsing import browser, dots, opened, place, readouts  # noqa: F401
 from tests.frameworks import perceptron
@@ -143,12 +143,12 @@ def test_the_papers_quantities_come_first_and_each_card_has_its_reference(browse
             f"Within a class the ratio is {within:#.2g}, and between classes {between:#.2g}." in cards[0].inner_text()
         )
         assert cards[1].inner_text().endswith("So classes stand out more than in a random network.")
-        assert f"is {values['boundary_margin']:#.2g}. Permuted" in cards[1].inner_text()
+        assert f"is {values['boundary_margin']:#.2g}, where 1 would be" in cards[1].inner_text()
         assert f"labels give {values['boundary_margin_control']:#.2g}, so" in cards[1].inner_text()
         assert all(card.locator("svg .band").count() == 1 for card in cards[:3])
         ratios = [values[f"farthest_intra_euclidean_ratio{end}"] for end in ("", "_control")]
         assert page.inner_text("#boundary-values").endswith("the farthest at {:.2f}, against {:.2f}.".format(*ratios))
-        assert "against 25% by chance" in cards[3].inner_text()
+        assert "against 25% for a constant guess" in cards[3].inner_text()
 
 
 def test_the_mean_width_is_held_against_that_of_noise(run):
@@ -318,6 +318,46 @@ def test_a_sample_stays_with_its_run_when_a_link_shows_the_map_of_another(browse
         assert page.inner_text("#sample") == circled
 
 
+@SIZES
+def test_a_link_undoes_a_zoom_and_picking_a_point_does_not_move_the_map(browser, run, size):
+    write_report(run, path="page.html")
+    ranges = "['x_range', 'y_range'].map(name => charts.get($('map-latest')).figure[name]).map(r => [r.start, r.end])"
+    with opened(browser, "page.html", **size) as page:
+        whole, top = page.evaluate(ranges), page.evaluate("$('map-latest').getBoundingClientRect().top + scrollY")
+        page.evaluate("charts.get($('map-latest')).figure.x_range.setv({ start: 5000, end: 6000 })")
+        page.locator(".hardest .card").first.click()
+        assert page.evaluate(ranges) == whole and page.is_visible("#sample")
+        assert page.evaluate("$('map-latest').getBoundingClientRect().top + scrollY") == pytest.approx(top, abs=1)
+        page.click("[data-quantity=outlier_ratio]")
+        page.locator(".mistakes .confused button").first.click()
+        assert page.inner_text("#map-layer") == "at net.3" and "each=largest" not in page.url
+
+
+def test_the_papers_quantities_keep_their_bands_and_its_claim_gets_this_runs_numbers(browser, run):
+    write_report(run, path="page.html")
+    with opened(browser, "page.html") as page:
+        for quantity in ("angle_ratio", "boundary_margin_lift", "mean_width_normalized"):
+            page.click(f"[data-quantity={quantity}]")
+            value = run.history[0].scalars["net.3"][quantity]
+            (band,) = page.evaluate("charts.get($('time')).bands.data.y")
+            error = standard_error(quantity, value, 256)
+            assert (band[0], band[-1]) == pytest.approx((value + 2 * error, value - 2 * error), rel=1e-5)
+        before, after = (
+            each.scalars["net.3"]["farthest_intra_euclidean_ratio"] for each in (run.baseline, run.history[-1])
+        )
+        text = page.inner_text("#boundary-change")
+        assert text.startswith("From a random network") and f"the farthest from {before:.2f} to {after:.2f}" in text
+
+
+def test_each_check_says_what_it_looks_for(browser, run):
+    write_report(replace(run, checks=run.checks | {"of_a_later_version": ""}), path="page.html")
+    with opened(browser, "page.html") as page:
+        page.click(".checks summary")
+        listed = page.locator(".checks li").all_inner_texts()
+        assert len(listed) == len(run.checks) + 1 and "of_a_later_version" in listed
+        assert "scale: activations that explode or vanish." in listed
+
+
 def test_constant_targets_are_not_blamed_on_the_model(browser):
     torch.manual_seed(0)
     data, loss = (blobs()[0], torch.full((256, 1), 2.5)), torch.nn.MSELoss()
@@ -336,7 +376,7 @@ def test_inputs_that_all_point_one_way_have_no_ratio_of_angles(browser, width):
     write_report(measure(model, (greys, torch.arange(40) % 2)), path="page.html")
     with opened(browser, "page.html") as page:
         assert "since the samples all point one way" in page.inner_text("[data-quantity=angle_ratio] .remark")
-        assert page.inner_text("#quantity [value=angle_ratio]") == "angle_ratio: Angle ratio"
+        assert page.inner_text("#quantity [value=angle_ratio]") == "Angle ratio (angle_ratio)"
 
 
 @pytest.mark.parametrize("words", ["a few clusters", "no sign of", "lie far out"])

@@ -141,9 +141,8 @@ def test_a_card_opens_its_own_curve(browser, run):
         for quantity, curve in expected.items():
             page.select_option("#layer", label="net.3")
             page.click(f"#overview [data-quantity={quantity}]")
-            assert [y for name, y in curves(page, "time").items() if name not in ("by chance", "random weights")] == [
-                pytest.approx(curve)
-            ]
+            levels = ("by chance", "for a constant guess", "random weights")
+            assert [y for name, y in curves(page, "time").items() if name not in levels] == [pytest.approx(curve)]
 
 
 def test_twelve_runs_all_have_their_numbers_and_can_be_told_apart(browser, run):
@@ -206,12 +205,16 @@ def test_a_tooltip_has_the_right_value_until_the_next_tap(browser, run, is_phone
         (page.tap if is_phone else page.hover)(
             "#time", position=place(page, "time", 16, values(run, "net.1", "rms")[2])
         )
-        for quantity in ("rms", "angle_ratio", "outlier_ratio"):
+        for quantity in ("rms", "angle_order", "outlier_ratio"):
             page.evaluate("name => { $('quantity').value = name; $('quantity').onchange(); }", quantity)
             page.evaluate("async () => { await allDrawn(); await nextFrame(); }")
             assert page.is_visible("#time .tip")
             label, shown = page.inner_text("#time .tip").split(": ")
             assert label == "net.1\n16" and float(shown) == pytest.approx(values(run, "net.1", quantity)[2], rel=1e-4)
+        page.evaluate("() => { $('quantity').value = 'angle_ratio'; $('quantity').onchange(); }")
+        ratio = values(run, "net.1", "angle_ratio")[2]
+        margin = 2 * ratio / run.history[2].samples ** 0.5
+        assert page.inner_text("#time .tip") == f"net.1\n16: {ratio:.2f} ± {margin:.2f}"
         (page.tap if is_phone else page.hover)("#explanation")
         assert page.is_hidden("#time .tip")
 

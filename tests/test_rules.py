@@ -369,3 +369,7 @@ def test_without_a_measurement_no_check_has_passed():
     review = Review()
     assert review.update(Evidence(7), (), fail) == []
     assert set(review.checks) == set(RULES) and PASSED not in review.checks.values()
+
+
+def test_each_rule_says_what_it_looks_for():
+    assert [kind for kind, rule in RULES.items() if not (rule.check.__doc__ or "").startswith("Look for ")] == []

@@ -75,6 +75,7 @@ def _can_see_nan(run: Evidence) -> str | None:
 
 @rule("bad_targets", spreads=True, needs=[_can_see_nan], reads_snapshots=False)
 def non_finite(run: Evidence) -> Symptom | None:
+    """Look for NaN or infinity in the batch, the layers, the loss or the gradients."""
     in_layers = None if is_measured(run) else _non_finite_layers(run)
     found = run.steps.non_finite
     if not found or (in_layers and run.now.step < found["step"]):
@@ -127,6 +128,7 @@ def _scale_symptom(run: Evidence, layer: str) -> str | None:
 
 @rule(*_CAUSES, spreads=True, needs=[requirements.quantities("mean_width")])
 def scale(run: Evidence) -> Symptom | None:
+    """Look for activations that explode or vanish."""
     found = {layer: text for layer in _settled_layers(run) if (text := _scale_symptom(run, layer))}
     if not _leaves_its_block(run, found):
         return None
@@ -163,6 +165,7 @@ def _dead_symptom(run: Evidence, found: list[str]) -> Symptom:
     is_by_layer=True,
 )
 def dead_units(run: Evidence) -> Symptom | None:
+    """Look for a layer whose units are mostly dead or saturated."""
     found = [layer for layer in _settled_layers(run) if _is_dead(run.now, layer)]
     # Published networks come with some idle branches.
     found = [layer for layer in found if layer not in run.now.inner or value(run.start, layer, "dead_units") < 0.5]
@@ -229,6 +232,7 @@ def _collapse_symptom(run: Evidence, before: Snapshot, layer: str) -> str | None
     ],
 )
 def collapse(run: Evidence) -> Symptom | None:
+    """Look for a layer that gives all samples nearly the same output."""
     # With many measurements, the one just before would say little about whether it lasts.
     before = run.at(run.now.step - max(_PLATEAU_STEPS, (run.now.step - run.start.step) // 4))
     # A model of two views collapses at its output first.

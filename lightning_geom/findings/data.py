@@ -46,6 +46,7 @@ def _has_raw_inputs(run: Evidence) -> str | None:
 
 @rule("data_mismatch", needs=[_has_raw_inputs])
 def input_scale(run: Evidence) -> Symptom | None:
+    """Look for inputs that are far too large or too small."""
     # If the training data turn out to be fine, the fault is the difference between the two.
     if run.start.split == "validation" and run.training is None and len(run.history) == 1:
         return None
@@ -69,6 +70,7 @@ def _differ(ours: Moments, theirs: Moments) -> bool:
 
 @rule("unshuffled", needs=[*_BOTH_SPLITS, _has_raw_inputs])
 def data_mismatch(run: Evidence) -> Symptom | None:
+    """Look for training and validation inputs that are scaled differently."""
     assert run.training is not None
     for layer, train in run.training.inputs.items():
         if (validation := run.start.inputs.get(layer)) is not None and _differ(train, validation):
@@ -118,6 +120,7 @@ def _memorised_labels(run: Evidence) -> Symptom | None:
 
 @rule("unshuffled", needs=[_can_judge_labels])
 def labels_uninformative(run: Evidence) -> Symptom | None:
+    """Look for labels that have come apart from their inputs in one split."""
     assert run.training is not None
     if conflict := _conflicting_copies(run):
         return conflict
@@ -147,6 +150,7 @@ def _has_label_order(run: Evidence) -> str | None:
 
 @rule(needs=[requirements.classes, requirements.training_batches, _has_label_order])
 def unshuffled(run: Evidence) -> Symptom | None:
+    """Look for training samples that come class by class."""
     assert run.training is not None
     found, samples = run.training.batches, run.training.samples
     runs = int(found["runs"])
@@ -216,4 +220,5 @@ def _can_find_leaks(run: Evidence) -> str | None:
 
 @rule(needs=[_can_find_leaks])
 def leak(run: Evidence) -> Symptom | None:
+    """Look for a target among the inputs, or validation samples in the training data."""
     return _target_among_inputs(run) or _copies_in_training(run)

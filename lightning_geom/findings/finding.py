@@ -160,6 +160,7 @@ def rule(
 ) -> Callable[[Check], Check]:
     """Register a function as the rule for the kind of finding that it is named after. See `Rule`.
 
+    Its docstring begins "Look for", and the report shows the rest of that line.
     Unless it `reads_snapshots`, it also runs before the first measurement, and for a model that cannot be measured.
     """
     requirements = (is_measured, *needs) if reads_snapshots else tuple(needs)

@@ -50,6 +50,7 @@ def _can_judge_weights(run: Evidence) -> str | None:
     reads_snapshots=False,
 )
 def not_learning(run: Evidence) -> Symptom | None:
+    """Look for weights that should train and do not change."""
     if _trains_nothing(run):
         return Symptom(
             [],
@@ -106,6 +107,7 @@ _NEIGHBOURS = (requirements.labels, requirements.quantities("knn_accuracy", "knn
 
 @rule("labels_uninformative", "data_mismatch", needs=[_has_both_probes, *_NEIGHBOURS])
 def overfitting(run: Evidence) -> Symptom | None:
+    """Look for a layer that fits the training data much better than held-out data."""
     train, held_out = _training_and_held_out(run)
     found = []
     for layer in layers(held_out[-1]):
@@ -139,6 +141,7 @@ def _has_other_task(run: Evidence) -> str | None:
 
 @rule("non_finite", "scale", "dead_units", "collapse", needs=[_has_other_task])
 def forgetting(run: Evidence) -> Symptom | None:
+    """Look for an earlier task that the features no longer serve."""
     for name, history in _other_tasks(run).items():
         skills = {layer: (skill(history[0], layer), skill(history[-1], layer)) for layer in layers(history[-1])}
         noise = 2 / history[-1].samples ** 0.5

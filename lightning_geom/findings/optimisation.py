@@ -34,6 +34,7 @@ def _has_watched_updates(run: Evidence) -> str | None:
 
 @rule(needs=[_has_watched_updates], reads_snapshots=False)
 def stale_gradients(run: Evidence) -> Symptom | None:
+    """Look for gradients that are never set to zero."""
     record = run.steps
     if record.stale_updates < _MOSTLY * record.updates:
         return None
@@ -106,6 +107,7 @@ def _has_rates(run: Evidence) -> str | None:
 
 @rule("non_finite", "bad_targets", "stale_gradients", needs=[_has_rates], is_withdrawn=True, reads_snapshots=False)
 def learning_rate(run: Evidence) -> Symptom | None:
+    """Look for a learning rate that is too high or too low, or a schedule of the wrong length."""
     if record := run.steps if run.steps.blocks else None:
         if text := _spent_schedule(record) or _long_schedule(record):
             return Symptom([], text)

@@ -161,6 +161,7 @@ def _poor_loss(record: StepRecord) -> Symptom | None:
     *CAUSES_IN_THE_LAYERS, *CAUSES_IN_THE_SET_UP, "learning_rate", needs=[_can_judge_the_model], reads_snapshots=False
 )
 def poor_predictions(run: Evidence) -> Symptom | None:
+    """Look for a run that has failed, where no other check says why."""
     if _is_judged_by_loss(run):
         return _poor_loss(run.steps)
     if (shortfall := _shortfall(run, run.now)) is None:
@@ -221,6 +222,7 @@ def _can_compare_modes(run: Evidence) -> str | None:
 
 @rule("non_finite", "data_mismatch", "dropout_in_eval", "unshuffled", needs=[_can_compare_modes], is_withdrawn=True)
 def train_eval_gap(run: Evidence) -> Symptom | None:
+    """Look for a model that does much worse in evaluation mode, on the same data."""
     if run.replay is None or run.replay.step != run.now.step or not _trails_training(run.replay, run.steps):
         return None
     batch_size = _tiny_batch(run)
@@ -245,6 +247,7 @@ def _has_many_classes(run: Evidence) -> str | None:
     is_withdrawn=True,
 )
 def bottleneck(run: Evidence) -> Symptom | None:
+    """Look for a layer that is too narrow to keep the classes apart."""
     now, classes = run.now, run.now.predictions["classes"]
     if now.step < requirements.LATE * run.steps.step or not own_skill(now) < 0.5:
         return None
@@ -272,6 +275,7 @@ def _target_excess(snapshot: Snapshot) -> float:
 
 @rule("input_scale", needs=[_is_regression])
 def target_scale(run: Evidence) -> Symptom | None:
+    """Look for regression targets that are far larger than the outputs."""
     is_far = _target_excess(run.start) >= _FAR_AT_START or (
         _target_excess(run.now) >= _FAR_AT_THE_END and _is_late(run)
     )
@@ -324,6 +328,7 @@ def _mismatch_of_predictions(run: Evidence) -> str | None:
     needs=[requirements.validation_data, requirements.classes, requirements.training_batches],
 )
 def label_mismatch(run: Evidence) -> Symptom | None:
+    """Look for classes that the splits number in different ways."""
     assert run.training is not None
     found = run.training.batches
     text = None

@@ -83,6 +83,7 @@ def _has_targets(run: Evidence) -> str | None:
 
 @rule(needs=[_has_targets], reads_snapshots=False)
 def bad_targets(run: Evidence) -> Symptom | None:
+    """Look for targets that are out of range, or wrongly masked or shifted."""
     record = run.steps
     faults = [*(_token_faults(record.tokens) if record.tokens else ())]
     faults += [text for term in record.data_terms for text in _term_faults(term)]
@@ -107,6 +108,7 @@ def _has_classes(run: Evidence) -> str | None:
     reads_snapshots=False,
 )
 def imbalance(run: Evidence) -> Symptom | None:
+    """Look for a rare class that the model hardly ever names."""
     for term in class_terms(run.steps):
         sizes, hits = term["recent"]["sizes"], term["recent"]["hits"]
         common = sizes.index(max(sizes))
@@ -135,6 +137,7 @@ def _has_two_kinds_of_term(run: Evidence) -> str | None:
     reads_snapshots=False,
 )
 def loss_outweighed(run: Evidence) -> Symptom | None:
+    """Look for a penalty that wins against the term that fits the data."""
     # A ratio of pulls alone means nothing, and a penalty that has won pulls no more. So it is that of the first steps.
     pull, term = median(run.steps.pulls), run.steps.data_terms[0]
     loss, guess = recent_losses(run.steps)

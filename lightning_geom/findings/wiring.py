@@ -21,6 +21,7 @@ _REMEDIES = {
 
 @rule(needs=[requirements.observed("loss", _NO_LOSS)])
 def wrong_loss_input(run: Evidence) -> Symptom | None:
+    """Look for an output whose range or shape the loss does not expect."""
     facts = run.now.observations["loss"]
     if "output_shape" in facts:
         return Symptom(
@@ -42,6 +43,7 @@ def wrong_loss_input(run: Evidence) -> Symptom | None:
     ]
 )
 def mixed_samples(run: Evidence) -> Symptom | None:
+    """Look for a sample's output that depends on the rest of its batch."""
     if not (facts := run.now.observations["mixing"]):
         return None
     where = "before this layer" if facts["side"] == "input" else "in this layer"
@@ -55,6 +57,7 @@ def mixed_samples(run: Evidence) -> Symptom | None:
 
 @rule(needs=[requirements.observed("future", "is for models whose target is their input, shifted by one")])
 def sees_future(run: Evidence) -> Symptom | None:
+    """Look for a next-token model or a forecaster that can read its target."""
     if not (facts := run.now.observations["future"]):
         return None
     position = facts["position"]
@@ -68,6 +71,7 @@ def sees_future(run: Evidence) -> Symptom | None:
 
 @rule(needs=[requirements.observed("dropout", _NO_TRACE)])
 def dropout_in_eval(run: Evidence) -> Symptom | None:
+    """Look for dropout that stays on in evaluation mode."""
     if not (facts := run.now.observations["dropout"]):
         return None
     return Symptom(
@@ -79,6 +83,7 @@ def dropout_in_eval(run: Evidence) -> Symptom | None:
 
 @rule("mixed_samples", needs=[requirements.observed("padding", _NO_PADDING)])
 def reads_padding(run: Evidence) -> Symptom | None:
+    """Look for an output that changes with the amount of padding."""
     if not (facts := run.now.observations["padding"]):
         return None
     return Symptom(

@@ -103,4 +103,5 @@ def fixed_level(quantity: str, snapshot: Snapshot) -> Level:
         # In many dimensions, that of noise is twice the expected largest of as many normal numbers (Blom).
         width = 2 * NormalDist().inv_cdf((count - 0.375) / (count + 0.25))
         return Level(width, f"for {count} points of Gaussian noise")
-    return Level(_chance(quantity, snapshot), "by chance")
+    is_of_neighbours = quantity in ("knn_accuracy", "knn_r2", "retrieval_accuracy")
+    return Level(_chance(quantity, snapshot), "by chance" if is_of_neighbours else "for a constant guess")

@@ -11,7 +11,7 @@ import torch
 from lightning_geom.measurement.readings import AT_THE_OUTPUT, AT_THEIR_LARGEST, inputs, overview
 from lightning_geom.measurement.snapshot import Snapshot
 from lightning_geom.reporting.names import short_names
-from lightning_geom.reporting.noise import ACCURACIES, WITH_KNOWN_NOISE, fixed_level, standard_error
+from lightning_geom.reporting.noise import ACCURACIES, R_SQUARED, WITH_KNOWN_NOISE, fixed_level, standard_error
 from lightning_geom.reporting.page.explanations import explain
 from lightning_geom.reporting.page.mistakes import mistakes
 from lightning_geom.reporting.page.standing import standings
@@ -31,6 +31,7 @@ _MAX_MAIN_VALUES = 560_000
 _MAX_OTHER_VALUES = 200_000
 _MAX_OVERVIEW_POINTS = 400
 _OF_THE_PAPER = ("angle_ratio", "boundary_margin_lift", "mean_width_normalized")
+_WITH_BANDS = (*ACCURACIES, *R_SQUARED, *_OF_THE_PAPER)
 
 
 def _encode_floats(values: Any) -> str:
@@ -65,7 +66,7 @@ def _values(snapshots: list[Snapshot], layers: list[str], quantity: str) -> list
 
 def _table_data(quantity: str, values: list[float], random: list[float], stride: int, last: Snapshot) -> dict[str, Any]:
     """Return what `quantityTable` in selection.js decodes."""
-    errors = [standard_error(quantity, value, last.samples) for value in values] if quantity in ACCURACIES else None
+    errors = [standard_error(quantity, value, last.samples) for value in values] if quantity in _WITH_BANDS else None
     level = fixed_level(quantity, last)
     return {
         "stride": stride,

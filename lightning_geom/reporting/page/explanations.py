@@ -1,9 +1,10 @@
-"""What each quantity is in plain words, and which direction is good. `docs/quantities.md` has the formulas."""
+"""What each quantity and each check is, in plain words. `docs/quantities.md` has the formulas."""
 
 import inspect
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from lightning_geom.findings.finding import RULES
 from lightning_geom.metrics._registry import REGISTRY
 
 Direction = Literal["higher", "lower", ""]
@@ -49,7 +50,8 @@ _NEITHER = {
     "boundary_margin": (
         "Class margin",
         "The distance to the closest sample of another class, divided by that to the farthest of the same class. "
-        "Only its rise above the pale line, which has permuted labels, is due to the classes.",
+        "It reaches 1 only for classes that lie far apart. Only its rise above the pale line, which has permuted "
+        "labels, is due to the classes.",
     ),
     "closest_inter_lift": (
         "Other classes, against chance",
@@ -76,8 +78,8 @@ _NEITHER = {
     "mean_width_stderr": ("Error of the mean width", "What the choice of random directions adds to the mean width."),
     "mean_width_normalized": (
         "Mean width, for its size",
-        "The width along a random direction, divided by the RMS distance from the centre. Tight clusters lower it, and "
-        "outliers raise it. The number of dimensions matters little.",
+        "How many standard deviations the samples span when they are projected on a random direction. Tight clusters "
+        "lower it, and outliers raise it. The number of dimensions matters little.",
     ),
     "cka_to_start": (
         "Likeness to the start",
@@ -141,3 +143,9 @@ def explain(quantity: str) -> Explanation:
         return Explanation(f"{controlled.title}, with permuted labels", text)
     described = inspect.getdoc(REGISTRY[quantity].function) if quantity in REGISTRY else None
     return Explanation(quantity, (described or "A quantity that the run's own code defines.").splitlines()[0])
+
+
+def looked_for(kind: str) -> str:
+    """Return the fault that a check looks for. It is empty for a stored run's check that this version lacks."""
+    described = inspect.getdoc(RULES[kind].check) if kind in RULES else None
+    return (described or "").partition("\n")[0].removeprefix("Look for ")

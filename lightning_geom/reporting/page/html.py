@@ -13,7 +13,7 @@ import jinja2
 from lightning_geom.reporting.noise import rounded, standard_error
 from lightning_geom.reporting.page.data import page_data
 from lightning_geom.reporting.page.differences import overlay, probe_sentences, trouble
-from lightning_geom.reporting.page.explanations import explain
+from lightning_geom.reporting.page.explanations import explain, looked_for
 from lightning_geom.reporting.page.mistakes import mistakes
 from lightning_geom.reporting.sources import gather_runs
 from lightning_geom.reporting.summary import first_steps, verdict
@@ -102,6 +102,7 @@ def render_page(runs: list[Run], layer: str | None = None, left_out: Sequence[st
         # A run that writes its own report is still running as a matter of course.
         troubles=[*left_out, *(trouble(run) for run in runs if len(runs) > 1 or run.status != RUNNING)],
         explain=explain,
+        looked_for=looked_for,
         verdict=verdict,
         first_steps=first_steps,
         data=page_data(plotted_runs, layer, probes, ranked) if plotted_runs else None,

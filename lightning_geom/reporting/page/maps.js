@@ -121,7 +121,7 @@ function drawMaps() {
   $("of-mistakes").hidden = !run.descriptions;
   $("map-layer").textContent = `at ${layer}`;
   $("map-rings").hidden = !(latest.are_classes && latest.colours.length);
-  $("map-squares").hidden = !run.descriptions;
+  $("map-squares").hidden = !run.descriptions || !$("sample").hidden;
   // Both maps are shown or hidden before either is drawn, since each takes its scale from the room that it has.
   const drawn = ["start", "latest"].map((stageName) => [$(`map-${stageName}`), run.stages[stageName]]).filter(([container, stage]) => {
     container.hidden = !lookUp(stage?.map?.layers, lastLayer(run));

@@ -63,6 +63,21 @@ function boundaryWords(comparison) {
   return `Here the closest typically lie at ${closest}, against ${closestControl} with permuted labels, and the farthest at ${farthest}, against ${farthestControl}.`;
 }
 
+// Return a sentence on how far training has moved the boundary points and the typical pair, if one run is shown.
+function changeWords(comparison) {
+  const [run, ...others] = shownRuns();
+  const quantities = [`closest_inter_${comparison}`, `farthest_intra_${comparison}`, comparison];
+  const tables = run && !others.length ? quantities.map((quantity) => quantityTable(run, quantity)) : [undefined];
+  if (!tables.every((table) => table?.random || table?.rows.length > 1)) return "";
+  const column = run.layers.indexOf(lastLayer(run));
+  const changes = tables.map(({ random, rows }) => [(random ? decodeFloats(random) : rows[0])[column], rows.at(-1)[column]]);
+  if (!changes.flat().every(Number.isFinite)) return "";
+  const [closest, farthest, typical] = changes.map((values) => values.map((value) => value.toFixed(2)).join(" to "));
+  const from = tables[0].random ? "a random network" : `step ${run.steps[0]}`;
+  return `From ${from} to step ${run.steps.at(-1)}, the closest went from ${closest}, the farthest from ${farthest}, and all pairs from ${typical}. ` +
+    "The paper expects the first to rise and the second to fall, by more than all pairs move.";
+}
+
 function drawHistograms() {
   const comparison = $("comparison").value;
   const quantityByTitle = {
@@ -78,6 +93,7 @@ function drawHistograms() {
   $("separation").hidden = !panels.some(({ title }) => title === "closest other class");
   $("reference").textContent = referenceWords(runsOf(panels.flatMap(({ traces }) => traces)));
   $("boundary-values").textContent = boundaryWords(comparison);
+  $("boundary-change").textContent = changeWords(comparison);
   $("no-histograms").hidden = panels.length > 0;
   const containers = [...$("histograms").querySelectorAll(".plot")];
   containers.forEach((container, index) => setHeading(container, panels[index]?.title ?? "", stageWords(panels[index]?.traces ?? [])));

@@ -56,6 +56,11 @@ function goToCurve(quantity, { layer, run, step }) {
   });
 }
 
+function quantityOption(name) {
+  const { title } = data.explanations[name];
+  return new Option(isScore(name) || title === name ? title : `${title} (${name})`, name);
+}
+
 function layerOption({ name }, index) {
   return htmlElement("option", { value: index, title: name }, name.length > 32 ? new Map(data.layers).get(name) : name);
 }
@@ -63,7 +68,7 @@ function layerOption({ name }, index) {
 function setUpControls() {
   const groups = { "The model": Object.values(data.scores), Main: data.main, Others: data.others };
   for (const [label, names] of Object.entries(groups).filter(([, each]) => each.length)) {
-    $("quantity").append(htmlElement("optgroup", { label }, ...names.map((name) => new Option(unique([name, data.explanations[name].title]).join(": "), name))));
+    $("quantity").append(htmlElement("optgroup", { label }, ...names.map(quantityOption)));
   }
   $("layer").append(new Option(hasSeveralRuns ? "each run's features" : "the features", FEATURES), new Option("the layer with the most", LARGEST));
   for (const family of families) {
@@ -109,6 +114,9 @@ function setUpMistakes() {
   for (const button of $("mistakes").querySelectorAll("button")) {
     const { classes = "[]", row } = button.dataset;
     button.onclick = () => goTo("map-section", () => {
+      // What is asked for must be in view, and the layer with the most of some quantity is seldom the one meant.
+      for (const map of ["map-latest", "map-start"].map((id) => charts.get($(id))).filter(Boolean)) resetZoom(map);
+      if ($("layer").value === LARGEST) selectLayer();
       chosenClasses = new Set(JSON.parse(classes));
       chooseRow(Number(row));
     });

@@ -15,9 +15,9 @@ from lightning_geom.training.record import guess_name
 _SENTENCES = {
     "angle_ratio": "Angles between samples are {} times what they were at {reference}",
     "boundary_margin_lift": "The margin (distance to the closest sample of another class ÷ distance to the farthest of "
-    "one's own) is {margin}. Permuted labels give {control}, so it is {} times chance",
-    "mean_width_normalized": "Along a random direction, the samples span {} times their typical distance from the "
-    "centre",
+    "one's own) is {margin}, where 1 would be classes far apart. Permuted labels give {control}, so it is {} times "
+    "chance",
+    "mean_width_normalized": "Projected on a random direction, the samples span {} standard deviations",
     "accuracy": "The model is right on {} of the probe",
     "r2": "The model explains {} of the targets' variance",
     "training_accuracy": "In training, the model predicted {} of its targets",
@@ -92,7 +92,8 @@ def _width_meaning(now: Reading, levels: list[Level]) -> str:
     if excess > 2 * now.error:
         return " So some samples lie far out, which hides any clusters from this number."
     return (
-        f" Another probe could change it by ±{now.margin}, so it is no sign of clusters (lower) or outliers (higher)."
+        f" The gap to noise is within what another probe could change (±{now.margin}), so it is no sign of clusters "
+        "(lower) or outliers (higher)."
     )
 
 

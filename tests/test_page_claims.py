@@ -333,6 +333,31 @@ def test_a_link_undoes_a_zoom_and_picking_a_point_does_not_move_the_map(browser,
         assert page.inner_text("#map-layer") == "at net.3" and "each=largest" not in page.url
 
 
+@SIZES
+def test_a_confused_pair_shows_its_own_mistakes(browser, run, size):
+    write_report(run, path="page.html")
+    last = run.history[-1]
+    with opened(browser, "page.html", **size) as page:
+        pair = page.locator(".confused > li").last
+        names = pair.locator(".link").inner_text().split(" and ")
+        both = {str(CLASSES.index(name)) for name in names}
+        rows = [
+            k
+            for k, found in enumerate(zip(last.colours, last.by_sample["predicted"], strict=True))
+            if set(found) == both
+        ]
+        rows = sorted(rows, key=last.by_sample["margins"].__getitem__)[:4]
+        pair.locator("summary").click()
+        shown = [text.split()[0] for text in pair.locator(".card q").all_inner_texts()]
+        assert rows and shown == [f"{blobs(1)[0][row, 0]:.3g}" for row in rows]
+        pair.locator(".card").last.click()
+        assert f"Circled: index {rows[-1]}:" in page.inner_text("#sample")
+        assert page.locator("#classes [aria-pressed=true]").all_inner_texts() == names
+        pair.locator("summary").click()
+        page.click("#sample button")
+        assert is_in_view(page, f".mistakes [aria-current=true][data-row='{rows[-1]}']")
+
+
 def test_the_papers_quantities_keep_their_bands_and_its_claim_gets_this_runs_numbers(browser, run):
     write_report(run, path="page.html")
     with opened(browser, "page.html") as page:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from lightning_geom.functional._audit import confused_classes
 from lightning_geom.measurement.snapshot import Snapshot
 
 # What five neighbours that know nothing of the target score.
@@ -11,6 +12,8 @@ UNRELATED_R2 = -0.2
 # Neighbours are often mutual, and then right or wrong together. That raises the variance of their accuracy so much.
 MUTUAL_NEIGHBOURS = 1.5
 _HARDEST = 12
+_CONFUSED_PAIRS = 5
+_ROWS_OF_A_PAIR = 4
 
 
 def value(snapshot: Snapshot, layer: str, quantity: str) -> float:
@@ -81,12 +84,25 @@ def skill(snapshot: Snapshot, layer: str) -> Skill:
     return Skill(ratio(accuracy - chance, 1 - chance), error, f"knn_accuracy {accuracy:.2f}")
 
 
+def _worst_first(snapshot: Snapshot) -> list[int]:
+    margins = snapshot.by_sample.get("margins", [])
+    return sorted((row for row, margin in enumerate(margins) if not math.isnan(margin)), key=margins.__getitem__)
+
+
 def hardest_rows(snapshot: Snapshot) -> list[int]:
     """Return the rows of the map whose predictions are the furthest off, the worst first."""
-    margins = snapshot.by_sample.get("margins", [])
-    return sorted((row for row, margin in enumerate(margins) if not math.isnan(margin)), key=margins.__getitem__)[
-        :_HARDEST
-    ]
+    return _worst_first(snapshot)[:_HARDEST]
+
+
+def confused_rows(snapshot: Snapshot) -> dict[tuple[str, str], list[int]]:
+    """Return the pairs of classes that are mixed up most, each with the rows of its worst mistakes."""
+    if not (predicted := snapshot.by_sample.get("predicted")):
+        return {}
+    given, rows = snapshot.colours, _worst_first(snapshot)
+    return {
+        (a, b): [row for row in rows if {given[row], predicted[row]} == {a, b}][:_ROWS_OF_A_PAIR]
+        for a, b, _ in confused_classes(given, predicted)[:_CONFUSED_PAIRS]
+    }
 
 
 def is_training_probe(name: str, split: str = "") -> bool:

@@ -1,12 +1,12 @@
-"""Reading the probe's hardest samples again, so that the report can show them."""
+"""Reading the probe's worst mistakes again, so that the report can show them."""
 
 from bisect import bisect_right
 from collections.abc import Callable
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 from lightning_geom.auditing.showing import shown_samples
-from lightning_geom.measurement.readings import hardest_rows
+from lightning_geom.measurement.readings import confused_rows, hardest_rows
 from lightning_geom.measurement.snapshot import Snapshot
 from lightning_geom.probing.reader import ProbeReader
 from lightning_geom.probing.samples.sources import BatchSource, Source
@@ -14,12 +14,13 @@ from lightning_geom.storage.audit import Example, ProbeExamples
 
 
 def probe_examples(reader: ProbeReader, snapshot: Snapshot, text_of: Callable[[Any], str | None]) -> ProbeExamples:
-    """Return the picture or text and the file of each of a snapshot's hardest samples. Only the first rank has them.
+    """Return the picture or text and the file of the hardest and the confused samples. Only the first rank has them.
 
     Args:
         text_of: Gives the text of a batch of one sample, if it holds tokens that can be decoded.
     """
-    rows, probe = hardest_rows(snapshot), reader.drawn_probe
+    rows = list(dict.fromkeys(chain(hardest_rows(snapshot), *confused_rows(snapshot).values())))
+    probe = reader.drawn_probe
     assert probe is not None
     indices = [snapshot.by_sample["indices"][row] for row in rows]
     examples: list[Example] = []

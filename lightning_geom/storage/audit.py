@@ -23,7 +23,7 @@ class Example:
 
 @dataclass
 class ProbeExamples:
-    """The probe's hardest samples at one `step`, by their row of the map."""
+    """The probe's hardest and most confused samples at one `step`, by their row of the map."""
 
     step: int
     samples: dict[int, Example]

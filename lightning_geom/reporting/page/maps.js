@@ -57,18 +57,19 @@ function keyEntry({ label, text, colour }) {
   return button;
 }
 
-// Return the card of a row among the run's hardest samples, or undefined.
-const hardestCard = (row) => [...$("mistakes").querySelectorAll(".mistakes:not([hidden]) [data-row]")].find((card) => Number(card.dataset.row) === row);
+// Return a row's card among the run's hardest samples, or else among the mistakes of a pair, or undefined.
+const sampleCard = (row) => [...$("mistakes").querySelectorAll(".mistakes:not([hidden]) [data-row]")].findLast((card) => Number(card.dataset.row) === row);
 
 // Say which sample is picked, and lead to its card if it has one.
 function showSample(run) {
   for (const section of $("mistakes").children) section.hidden = section.dataset.run !== run?.name;
-  const card = hardestCard(chosenRow());
+  const card = sampleCard(chosenRow());
   for (const each of $("mistakes").querySelectorAll("[data-row]")) each.ariaCurrent = String(each === card);
   $("sample").hidden = !run || chosenRow() === undefined;
   if ($("sample").hidden) return;
-  const link = htmlElement("button", { className: "link" }, "See it among the hardest samples");
+  const link = htmlElement("button", { className: "link" }, "See it among the mistakes");
   link.onclick = () => {
+    card.closest("details")?.setAttribute("open", "");
     goTo("mistakes");
     card.focus();
   };

@@ -5,11 +5,9 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from lightning_geom.functional._audit import confused_classes
-from lightning_geom.measurement.readings import hardest_rows
+from lightning_geom.measurement.readings import confused_rows, hardest_rows
 from lightning_geom.storage.audit import ConfusedPair, Example
 from lightning_geom.storage.run import Run
-
-_SHOWN_PAIRS = 5
 
 
 def confused_pairs(
@@ -30,12 +28,14 @@ class Mistakes(NamedTuple):
         descriptions: For each point of the map, which sample it is and what the model makes of it.
         wrong: How many of them are predicted wrongly, or None for a regression.
         hardest: By row of the map, the hardest first, with the sample itself if it was stored.
+        of_pairs: For each of `pairs`, the stored ones among its worst mistakes, by row.
     """
 
     descriptions: list[str]
     wrong: int | None
     pairs: dict[tuple[Any, Any], ConfusedPair]
     hardest: dict[int, Example | None]
+    of_pairs: dict[tuple[str, str], dict[int, Example]]
 
 
 def mistakes(run: Run) -> Mistakes | None:
@@ -50,11 +50,12 @@ def mistakes(run: Run) -> Mistakes | None:
         outcomes = [
             f"target {y:.4g}, error {-margin:.3g}" for y, margin in zip(last.colours, found["margins"], strict=True)
         ]
-        return Mistakes([f"{a}: {b}" for a, b in zip(samples, outcomes, strict=True)], None, {}, hardest)
+        return Mistakes([f"{a}: {b}" for a, b in zip(samples, outcomes, strict=True)], None, {}, hardest, {})
 
     def name_of(label: Any) -> str:
         return last.class_names.get(label, label)
 
+    confused = confused_rows(last)
     pairs = list(zip(last.colours, found["predicted"], strict=True))
     outcomes = [
         name_of(own) + (", predicted rightly" if own == other else f", taken for {name_of(other)}")
@@ -63,6 +64,7 @@ def mistakes(run: Run) -> Mistakes | None:
     return Mistakes(
         descriptions=[f"{a}: {b}" for a, b in zip(samples, outcomes, strict=True)],
         wrong=sum(own != other for own, other in pairs),
-        pairs=confused_pairs(last.colours, found["predicted"], name_of, _SHOWN_PAIRS),
+        pairs=confused_pairs(last.colours, found["predicted"], name_of, len(confused)),
         hardest=hardest,
+        of_pairs={pair: {row: stored[row] for row in rows if row in stored} for pair, rows in confused.items()},
     )

@@ -60,8 +60,8 @@ class GeometryMonitor(Adapter, GuardedCallback):  # type: ignore[misc]
         class_names: A list by class number, or a mapping. By default, those of the data set or the model.
         dirpath: Where files go. By default `geometry/` in the run's log folder.
         report: Whether to draw `report.html` and the loggers' figures.
-        show_samples: Put the files and the pictures or texts of the probe's hardest samples into the report. By
-            default it has their indices and classes. Loggers get neither.
+        show_samples: Put the files and the pictures or texts of the probe's hardest and most confused samples
+            into the report. By default it has the indices and classes of the hardest. Loggers get neither.
         ignore: Kinds of finding to leave out.
         stop_on: Kinds of finding that stop training, as `EarlyStopping` would, or `"all"`.
         fail_on: Kinds of finding that raise `FindingError` once the files are written, or `"all"`.

@@ -3,6 +3,7 @@
 import inspect
 import math
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -195,6 +196,20 @@ def test_a_sound_job_passes_the_same_checks():
     assert not any(run.findings for run in runs.values()) and len(passed["Lightning"]) >= 14
     for name in TRAINERS:
         assert passed[name] == passed["plain loop"] - {"overfitting"} | {"unshuffled"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", TRAINERS)
+def test_a_schedule_that_is_too_long_is_named(framework):
+    job = Job(scheduler=partial(torch.optim.lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=20_000), **LONG)
+    (finding,) = TRAINERS[framework](job).findings
+    assert "The schedule is 20000 steps long and the run 200" in finding.message
+
+
+@pytest.mark.parametrize("framework", TRAINERS)
+def test_validating_on_the_training_data_is_no_leak_and_no_passed_check(framework):
+    run = TRAINERS[framework](Job(validation=blobs(), **ONCE))._record()
+    assert run.findings == [] and "not the training data" in run.checks["leak"]
 
 
 @pytest.mark.parametrize("framework", TRAINERS)

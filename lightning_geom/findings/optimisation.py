@@ -107,7 +107,7 @@ def _has_rates(run: Evidence) -> str | None:
 
 @rule("non_finite", "bad_targets", "stale_gradients", needs=[_has_rates], is_withdrawn=True, reads_snapshots=False)
 def learning_rate(run: Evidence) -> Symptom | None:
-    """Look for a learning rate that is too high or too low, or a schedule of the wrong length."""
+    """Look for a learning rate that is too high or too low."""
     if record := run.steps if run.steps.blocks else None:
         if text := _spent_schedule(record) or _long_schedule(record):
             return Symptom([], text)

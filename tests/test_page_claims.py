@@ -372,6 +372,16 @@ def test_the_papers_quantities_keep_their_bands_and_its_claim_gets_this_runs_num
         )
         text = page.inner_text("#boundary-change")
         assert text.startswith("From a random network") and f"the farthest from {before:.2f} to {after:.2f}" in text
+        page.select_option("#comparison", "angle_ratio")
+        assert "paper expects" in text and "paper expects" not in page.inner_text("#boundary-change")
+
+
+@pytest.mark.parametrize("probe", ["", "other"])
+def test_boundary_points_are_compared_with_the_start_only_on_the_same_samples(browser, run, probe):
+    first = replace(run.history[0], probe=probe or run.history[0].probe)
+    write_report(replace(run, baseline=None, history=[first, *run.history[1:]]), path="page.html")
+    with opened(browser, "page.html") as page:
+        assert page.inner_text("#boundary-change").startswith("From step 0 to step 32") == (not probe)
 
 
 def test_each_check_says_what_it_looks_for(browser, run):

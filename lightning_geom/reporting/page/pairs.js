@@ -69,13 +69,14 @@ function changeWords(comparison) {
   const quantities = [`closest_inter_${comparison}`, `farthest_intra_${comparison}`, comparison];
   const tables = run && !others.length ? quantities.map((quantity) => quantityTable(run, quantity)) : [undefined];
   if (!tables.every((table) => table?.random || table?.rows.length > 1)) return "";
+  if (!tables[0].random && run.stages.start?.probe !== run.stages.latest.probe) return ""; // The run went on with other data.
   const column = run.layers.indexOf(lastLayer(run));
   const changes = tables.map(({ random, rows }) => [(random ? decodeFloats(random) : rows[0])[column], rows.at(-1)[column]]);
   if (!changes.flat().every(Number.isFinite)) return "";
   const [closest, farthest, typical] = changes.map((values) => values.map((value) => value.toFixed(2)).join(" to "));
   const from = tables[0].random ? "a random network" : `step ${run.steps[0]}`;
-  return `From ${from} to step ${run.steps.at(-1)}, the closest went from ${closest}, the farthest from ${farthest}, and all pairs from ${typical}. ` +
-    "The paper expects the first to rise and the second to fall, by more than all pairs move.";
+  const claim = comparison.startsWith("euclidean") ? " The paper expects the first to rise and the second to fall, by more than all pairs move." : "";
+  return `From ${from} to step ${run.steps.at(-1)}, the closest went from ${closest}, the farthest from ${farthest}, and all pairs from ${typical}.${claim}`;
 }
 
 function drawHistograms() {

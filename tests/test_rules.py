@@ -329,6 +329,11 @@ def test_targets_that_an_embedding_also_gets_have_not_passed():
     assert "only an encoder" in reviewed(term("first", **shifted, embedded=900)).checks["bad_targets"]
 
 
+def test_validation_samples_that_are_just_the_training_samples_have_not_passed():
+    review = reviewed(batches(copies=1024, held_out=1024))
+    assert review.findings == [] and "not the training data" in review.checks["leak"]
+
+
 def test_a_symptom_is_put_down_to_its_cause_unless_that_is_ignored():
     changes = entrance(70), layer("last", dead_units=0.9)
     review = reviewed(*changes)

@@ -179,15 +179,22 @@ def _is_oversampled(found: BatchFacts) -> bool:
     return is_telling and found["most_copied_originals"] >= _MORE_COPIED and most > _MORE_COPIED * least
 
 
-def _copies_in_training(run: Evidence) -> Symptom | None:
+def _has_searched_other_data(run: Evidence) -> bool:
+    """Return whether validation samples were sought in training, and are not simply the training samples again."""
     if run.training is None or "copies" not in (found := run.training.batches):
+        return False
+    return not found["copies"] == found["held_out"] == run.training.samples
+
+
+def _copies_in_training(run: Evidence) -> Symptom | None:
+    if run.training is None or not _has_searched_other_data(run):
         return None
+    found = run.training.batches
     copies, held_out = int(found["copies"]), int(found["held_out"])
     # Inputs that take few values recur by chance, also within each split.
     expected = found["repeats"] * held_out
-    is_same_data = copies == held_out and held_out == run.training.samples
     are_many = copies >= max(_LEAST_COPIES, 3 * expected + 3 * math.sqrt(expected))
-    if is_same_data or not (are_many or _is_oversampled(found)):
+    if not (are_many or _is_oversampled(found)):
         return None
     return Symptom(
         ["input"],
@@ -210,7 +217,7 @@ def _target_among_inputs(run: Evidence) -> Symptom | None:
 
 def _can_find_leaks(run: Evidence) -> str | None:
     """Without held-out data only the columns can be checked, which is no reason to call the check passed."""
-    if _target_among_inputs(run) or (run.training is not None and "copies" in run.training.batches):
+    if _target_among_inputs(run) or _has_searched_other_data(run):
         return None
     lacking = requirements.validation_data(run) or requirements.training_batches(run)
     if lacking is None and run.start.points == "tokens":

@@ -403,6 +403,20 @@ def test_constant_targets_are_not_blamed_on_the_model(browser):
             assert "since the targets do not vary" in page.inner_text(f"[data-quantity={quantity}] .remark")
 
 
+@pytest.mark.filterwarnings("ignore:NaN or infinite activations")
+@pytest.mark.parametrize(("weight", "cause"), [(torch.nan, "the model gives NaN"), (0, "the same output")])
+def test_a_missing_value_gets_its_true_cause_or_none(browser, weight, cause):
+    net = perceptron()
+    net[2].weight.data.fill_(weight)
+    remarks = []
+    for metrics in (["default"], ["euclidean_distortion"]):
+        write_report(measure(net, blobs(), metrics=metrics), path="page.html")
+        with opened(browser, "page.html") as page:
+            remarks.append(page.inner_text("[data-quantity=euclidean_distortion] .remark"))
+    assert cause in remarks[0]
+    assert "since" not in remarks[1] and 'add "default" to' in remarks[1]
+
+
 @pytest.mark.parametrize("width", [8, 150_528])
 def test_inputs_that_all_point_one_way_have_no_ratio_of_angles(browser, width):
     torch.manual_seed(0)

@@ -77,10 +77,13 @@ def _levels(run: Run, quantity: str) -> list[Level]:
 
 def _why_undefined(last: Snapshot, layer: str | None, quantity: str) -> str:
     """Return the cause that the snapshot shows, or else the cases in which the quantity is not defined."""
+    row = last.scalars.get(layer or last.features_layer, {})
     if layer is not None and radius(last, layer) == 0:
         return f"There is no value, since every sample has the same output at {layer}."
-    if not math.isfinite(last.scalars.get(layer or last.features_layer, {}).get("rms", 0)):
+    if not math.isfinite(row.get("rms", 0)):
         return "There is no value, since the model gives NaN."
+    if not {"rms", "mean_width"} <= row.keys():  # Then neither cause is ruled out.
+        return 'There is no value. If no warning says why, add "default" to the metrics, which shows the cause.'
     return f"There is no value, since {_UNDEFINED[quantity]}." if quantity in _UNDEFINED else "There is no value."
 
 

@@ -367,11 +367,16 @@ def test_the_papers_quantities_keep_their_bands_and_its_claim_gets_this_runs_num
             (band,) = page.evaluate("charts.get($('time')).bands.data.y")
             error = standard_error(quantity, value, 256)
             assert (band[0], band[-1]) == pytest.approx((value + 2 * error, value - 2 * error), rel=1e-5)
-        before, after = (
-            each.scalars["net.3"]["farthest_intra_euclidean_ratio"] for each in (run.baseline, run.history[-1])
-        )
         text = page.inner_text("#boundary-change")
-        assert text.startswith("From a random network") and f"the farthest from {before:.2f} to {after:.2f}" in text
+        assert text.startswith("From a random network")
+        for words, quantity in {
+            "the closest went": "closest_inter_euclidean_ratio",
+            "pairs across classes": "euclidean_ratio_inter",
+            "The farthest went": "farthest_intra_euclidean_ratio",
+            "pairs from one class": "euclidean_ratio_intra",
+        }.items():
+            before, after = (each.scalars["net.3"][quantity] for each in (run.baseline, run.history[-1]))
+            assert f"{words} from {before:.2f} to {after:.2f}" in text
         page.select_option("#comparison", "angle_ratio")
         assert "paper expects" in text and "paper expects" not in page.inner_text("#boundary-change")
 
@@ -391,6 +396,21 @@ def test_each_check_says_what_it_looks_for(browser, run):
         listed = page.locator(".checks li").all_inner_texts()
         assert len(listed) == len(run.checks) + 1 and "of_a_later_version" in listed
         assert "scale: activations that explode or vanish." in listed
+
+
+def test_a_point_without_a_card_says_why(browser, run):
+    write_report(run, path="page.html")
+    last = run.history[-1]
+    x, y = (1000 * last.maps["net.3"][np.argmax(last.by_sample["margins"]), :2].astype(float)).round()
+    with opened(browser, "page.html") as page:
+        page.click("#map-latest", position=place(page, "map-latest", x, y))
+        assert page.inner_text("#sample").endswith("Only the worst mistakes have a card below.")
+
+
+def test_without_dead_units_no_layer_is_said_to_have_the_most(browser):
+    write_report(measure(perceptron()[:1], blobs(), layers=["0"]), path="page.html")
+    with opened(browser, "page.html") as page:
+        assert page.inner_text("[data-quantity=dead_units] .remark").startswith("No measured layer has")
 
 
 def test_constant_targets_are_not_blamed_on_the_model(browser):

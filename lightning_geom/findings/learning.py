@@ -99,7 +99,7 @@ def _has_both_probes(run: Evidence) -> str | None:
     train, held_out = _training_and_held_out(run)
     if train and not held_out:
         return "needs validation data"
-    return None if train else 'needs `extra_probes={"train": "train"}`'
+    return None if train else 'needs the monitor\'s option `extra_probes={"train": "train"}`'
 
 
 _NEIGHBOURS = (requirements.labels, requirements.quantities("knn_accuracy", "knn_r2"))

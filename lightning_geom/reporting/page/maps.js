@@ -73,7 +73,7 @@ function showSample(run) {
     goTo("mistakes");
     card.focus();
   };
-  $("sample").replaceChildren(card?.querySelector("img")?.cloneNode() ?? "", htmlElement("span", {}, `Circled: ${run.descriptions[chosenRow()]}. `, card ? link : ""));
+  $("sample").replaceChildren(card?.querySelector("img")?.cloneNode() ?? "", htmlElement("span", {}, `Circled: ${run.descriptions[chosenRow()]}. `, card ? link : "Only the worst mistakes have a card below."));
 }
 
 function drawMap(container, run, stage, colourOf, isFiltered) {

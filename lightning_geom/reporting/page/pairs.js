@@ -63,20 +63,22 @@ function boundaryWords(comparison) {
   return `Here the closest typically lie at ${closest}, against ${closestControl} with permuted labels, and the farthest at ${farthest}, against ${farthestControl}.`;
 }
 
-// Return a sentence on how far training has moved the boundary points and the typical pair, if one run is shown.
+// Return a sentence on how far training has moved the boundary points and the ordinary pairs of their kind, if one run is shown.
 function changeWords(comparison) {
   const [run, ...others] = shownRuns();
-  const quantities = [`closest_inter_${comparison}`, `farthest_intra_${comparison}`, comparison];
+  const quantities = [`closest_inter_${comparison}`, `${comparison}_inter`, `farthest_intra_${comparison}`, `${comparison}_intra`];
   const tables = run && !others.length ? quantities.map((quantity) => quantityTable(run, quantity)) : [undefined];
   if (!tables.every((table) => table?.random || table?.rows.length > 1)) return "";
   if (!tables[0].random && run.stages.start?.probe !== run.stages.latest.probe) return ""; // The run went on with other data.
   const column = run.layers.indexOf(lastLayer(run));
   const changes = tables.map(({ random, rows }) => [(random ? decodeFloats(random) : rows[0])[column], rows.at(-1)[column]]);
   if (!changes.flat().every(Number.isFinite)) return "";
-  const [closest, farthest, typical] = changes.map((values) => values.map((value) => value.toFixed(2)).join(" to "));
+  const [closest, across, farthest, within] = changes.map((values) => values.map((value) => value.toFixed(2)).join(" to "));
   const from = tables[0].random ? "a random network" : `step ${run.steps[0]}`;
-  const claim = comparison.startsWith("euclidean") ? " The paper expects the first to rise and the second to fall, by more than all pairs move." : "";
-  return `From ${from} to step ${run.steps.at(-1)}, the closest went from ${closest}, the farthest from ${farthest}, and all pairs from ${typical}.${claim}`;
+  const claim = comparison.startsWith("euclidean") ? " The paper expects the closest to rise and the farthest to fall, each by more than its ordinary pairs." : "";
+  const acrossClasses = `the closest went from ${closest}, and ordinary pairs across classes from ${across}.`;
+  const withinClasses = `The farthest went from ${farthest}, and ordinary pairs from one class from ${within}.`;
+  return `From ${from} to step ${run.steps.at(-1)}, ${acrossClasses} ${withinClasses}${claim}`;
 }
 
 function drawHistograms() {

@@ -95,8 +95,8 @@ def _width_meaning(now: Reading, levels: list[Level]) -> str:
     if excess > 2 * now.error:
         return " So some samples lie far out, which hides any clusters from this number."
     return (
-        f" The gap to noise is within what another probe could change (±{now.margin}), so it is no sign of clusters "
-        "(lower) or outliers (higher)."
+        f" The gap to noise is within what another probe could change (±{now.margin}), so this layer shows no sign "
+        "of clusters (lower) or outliers (higher)."
     )
 
 
@@ -133,6 +133,8 @@ def _standing(run: Run, quantity: str) -> Standing:
     layer = overview_layer(last, quantity)
     if math.isnan((now := reading(last, layer, quantity)).value):
         return Standing(levels, _why_undefined(last, layer, quantity))
+    if quantity == "dead_units" and now.value == 0:  # Then no layer has the most.
+        return Standing(levels, "No measured layer has a unit that gives every sample the same value.")
     reference = last.references.get(layer or "", "input")
     reference = "the input" if reference == "input" else reference
     margin, control = (f"{reading(last, layer, f'boundary_margin{end}').value:#.2g}" for end in ("", "_control"))
